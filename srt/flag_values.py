@@ -4,6 +4,8 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
+from srt.server_args import LOW_BIT_TYPES
+
 MAX_COUNT = 2**31 - 1
 
 
@@ -23,6 +25,18 @@ def choice(*names: str, aliases: dict[str, str] | None = None) -> dict[str, Any]
         return spellings[text.lower()]
 
     return {"type": parse, "metavar": "{" + ",".join(names) + "}"}
+
+
+def quantization(*extra: str) -> dict[str, Any]:
+    """SGLang's names for a GPU kernel stand for the format that the kernel reads."""
+    formats = ("awq", "gptq", "compressed-tensors", "gguf")
+    aliases = {
+        "awq_marlin": "awq",
+        "gptq_marlin": "gptq",
+        "compressed_tensors": "compressed-tensors",
+        "w8a8_int8": "sym_int8",
+    }
+    return choice(*LOW_BIT_TYPES, *formats, *extra, aliases=aliases)
 
 
 def checked(kind: type, is_valid: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
@@ -47,3 +61,4 @@ def only(supported: float | str) -> Callable[[str], Any]:
 
 
 COUNT: dict[str, Any] = {"type": integer(1, MAX_COUNT), "metavar": "N"}
+INDEX: dict[str, Any] = {"type": integer(0, MAX_COUNT), "metavar": "N"}

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, NoReturn
 import msgspec
 
 from srt.errors import LaunchError
-from srt.flag_values import COUNT, MAX_COUNT, checked, choice, integer, only
+from srt.flag_values import COUNT, INDEX, MAX_COUNT, checked, choice, integer, only, quantization
 from srt.foreign_flags import refuse_foreign_flags
 from srt.layers.attention import BACKENDS
-from srt.server_args import ServerArgs
+from srt.server_args import LOW_BIT_TYPES, ServerArgs
 from srt.speculative_flags import add_speculative_flags, resolve_speculative_flags
 
 _DTYPE_ALIASES = {
@@ -19,13 +19,11 @@ _DTYPE_ALIASES = {
     "float": "float32",
     "fp32": "float32",
 }
+_TOOL_CALL_PARSERS = choice("hermes", "llama3", aliases={"qwen": "hermes", "qwen25": "hermes"})
 # SGLang's flags of which we implement one value.
 _FIXED_FLAGS: dict[tuple[str, ...], float | str] = {
     ("--page-size",): 1,
-    ("--tp-size", "--tensor-parallel-size"): 1,
-    ("--dp-size", "--data-parallel-size"): 1,
     ("--pp-size", "--pipeline-parallel-size"): 1,
-    ("--load-format",): "auto",
     ("--kv-cache-dtype",): "auto",
     ("--schedule-policy",): "fcfs",
     ("--cuda-graph-backend-prefill",): "disabled",
@@ -47,6 +45,7 @@ def parse_flags(argv: list[str]) -> ServerArgs:
     given = vars(namespace)
     if not given.get("model_path"):
         raise LaunchError("--model-path is required: a model's folder, or its hub name.")
+    _resolve_low_bit(given)
     _resolve_graph_flags(given)
     resolve_speculative_flags(given)
     return ServerArgs(**{name: given[name] for name in ServerArgs.__struct_fields__ & given.keys()})
@@ -75,6 +74,9 @@ def _parser() -> _Parser:
     add("--dtype", **choice("auto", "bfloat16", "float16", "float32", aliases=_DTYPE_ALIASES))
     add("--device", **choice("cpu", "xpu", "cuda"), help="default: detected")
     add("--random-seed", type=integer(0, 2**63 - 1), metavar="N", help="for unseeded requests")
+    add("--quantization", **quantization(), help="default: as the checkpoint is")
+    add("--load-in-low-bit", **choice(*LOW_BIT_TYPES), help="ipex-llm's --quantization")
+    add("--load-format", **choice("auto", "safetensors", "gguf"), help="default: by the files")
 
     add = parser.add_argument_group("server").add_argument
     add("--host", help="default: 127.0.0.1")
@@ -84,13 +86,29 @@ def _parser() -> _Parser:
     add("--enable-metrics", action="store_true", help="serve /metrics for Prometheus")
     add("--stream-interval", **COUNT, help="fewest tokens in a streamed chunk; default: 1")
     add("--sampling-defaults", **choice("model", "openai"), help="for chat; default: model")
+    add("--api-key", metavar="KEY", help="clients must send `Authorization: Bearer KEY`")
+    add("--watchdog-timeout", type=_seconds, metavar="SECONDS", help="for a step; default: 300")
+
+    add = parser.add_argument_group("chat").add_argument
+    add("--chat-template", metavar="FILE", help="default: the tokenizer's")
+    add("--tool-call-parser", **_TOOL_CALL_PARSERS, help="default: by the template")
+    add("--reasoning-parser", **choice("deepseek-r1", "qwen3", "qwen3-thinking"))
 
     add = parser.add_argument_group("memory and scheduling").add_argument
     add("--mem-fraction-static", type=_fraction, metavar="F", help="share for weights and KV")
     add("--max-total-tokens", **COUNT, help="KV slots")
     add("--disable-radix-cache", action="store_true", help="do not reuse prefixes")
     add("--max-running-requests", **COUNT, help="default: 48")
+    add("--max-queued-requests", **COUNT, help="further requests get a 503")
     add("--chunked-prefill-size", type=_chunk_size, metavar="N", help="-1 never splits a prompt")
+
+    add = parser.add_argument_group("several devices").add_argument
+    add("--tp-size", "--tensor-parallel-size", **COUNT, help="devices that share one model")
+    add("--dp-size", "--data-parallel-size", **COUNT, help="replicas, behind sglang-router")
+    add("--base-gpu-id", **INDEX, help="the first device to use; default: 0")
+    add("--nnodes", **COUNT, help="machines that share the --tp-size ranks")
+    add("--node-rank", **INDEX, help="this machine's number; node 0 serves HTTP")
+    add("--dist-init-addr", "--nccl-init-addr", metavar="HOST:PORT", help="an address of node 0")
 
     add = parser.add_argument_group("kernels and graphs").add_argument
     add("--attention-backend", **choice(*BACKENDS), help="default: the device's own")
@@ -111,7 +129,16 @@ def _parser() -> _Parser:
 
 
 _fraction = checked(float, lambda value: 0 < value <= 1, "a number above 0 and at most 1")
+_seconds = checked(float, lambda value: 0 < value <= MAX_COUNT, "a number of seconds above 0")
 _chunk_size = checked(int, lambda size: size == -1 or 0 < size <= MAX_COUNT, "a size, or -1")
+
+
+def _resolve_low_bit(given: dict[str, Any]) -> None:
+    low_bit = given.get("load_in_low_bit")
+    if low_bit and given.setdefault("quantization", low_bit) != low_bit:
+        raise LaunchError(
+            f"--load-in-low-bit {low_bit} contradicts --quantization {given['quantization']}."
+        )
 
 
 class _DecodeGraphs(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -2,7 +2,7 @@
 
 import argparse
 import logging
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 
@@ -58,7 +58,7 @@ class _VllmConfig(msgspec.Struct):
     prompt_lookup_min: _Count | None = None
     prompt_lookup_max: _Count | None = None
     max_model_len: _Count | None = None
-    draft_tensor_parallel_size: Literal[1] | None = None
+    draft_tensor_parallel_size: _Count | None = None
 
 
 def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
@@ -97,6 +97,12 @@ def translate_drafter(given: dict[str, Any]) -> None:
             "speculative_ngram_min_match": config.prompt_lookup_min,
             "speculative_ngram_max_match": config.prompt_lookup_max,
             "speculative_max_model_len": config.max_model_len,
+            # vLLM's command lines give a size for n-grams too, which have no model.
+            "speculative_draft_tensor_parallel_size": (
+                None
+                if config.method == "ngram" or config.model in _NGRAM_MODELS
+                else config.draft_tensor_parallel_size
+            ),
         }
         for field, value in fields.items():
             if value is not None:

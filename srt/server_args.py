@@ -2,6 +2,8 @@
 
 import msgspec
 
+LOW_BIT_TYPES = ("sym_int8", "sym_int4", "asym_int4")  # made at load, from any checkpoint
+
 
 class ServerArgs(msgspec.Struct, frozen=True, kw_only=True):
     model_path: str
@@ -12,6 +14,9 @@ class ServerArgs(msgspec.Struct, frozen=True, kw_only=True):
     dtype: str = "auto"  # auto, bfloat16, float16, float32
     device: str | None = None  # cpu, xpu, cuda
     random_seed: int | None = None
+    # One of LOW_BIT_TYPES, or what the checkpoint must hold: awq, gptq, compressed-tensors, gguf
+    quantization: str | None = None
+    load_format: str = "auto"  # auto, safetensors, gguf
 
     host: str = "127.0.0.1"
     port: int = 30000
@@ -20,12 +25,26 @@ class ServerArgs(msgspec.Struct, frozen=True, kw_only=True):
     enable_metrics: bool = False
     stream_interval: int = 1
     sampling_defaults: str = "model"  # model, openai
+    api_key: str | None = None  # a secret: keep it out of logs and replies
+    watchdog_timeout: float = 300  # seconds that a step may take
+
+    chat_template: str | None = None  # a file, or a template's name
+    tool_call_parser: str | None = None  # hermes, llama3
+    reasoning_parser: str | None = None  # deepseek-r1, qwen3, qwen3-thinking
 
     mem_fraction_static: float | None = None
     max_total_tokens: int | None = None
     disable_radix_cache: bool = False
     max_running_requests: int = 48
+    max_queued_requests: int | None = None
     chunked_prefill_size: int | None = None  # -1 turns chunking off
+
+    tp_size: int = 1
+    dp_size: int = 1
+    nnodes: int = 1
+    node_rank: int = 0
+    dist_init_addr: str | None = None  # host:port of node 0
+    base_gpu_id: int = 0
 
     attention_backend: str | None = None
     enable_deterministic_inference: bool = False
@@ -35,7 +54,8 @@ class ServerArgs(msgspec.Struct, frozen=True, kw_only=True):
     speculative_algorithm: str | None = None  # EAGLE, EAGLE3, STANDALONE, NGRAM
     speculative_draft_model_path: str | None = None
     speculative_draft_model_revision: str | None = None
-    speculative_draft_model_quantization: str | None = None  # sym_int8, unquant
+    speculative_draft_model_quantization: str | None = None  # as `quantization`, or unquant
+    speculative_draft_tensor_parallel_size: int | None = None
     speculative_token_map: str | None = None
     speculative_online_learning: str | None = None  # a folder
     speculative_num_steps: int | None = None

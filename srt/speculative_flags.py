@@ -5,14 +5,14 @@ import logging
 from typing import Any
 
 from srt.errors import LaunchError
-from srt.flag_values import COUNT, choice, flag_names
+from srt.flag_values import COUNT, choice, flag_names, quantization
 from srt.foreign_flags import add_foreign_flags, translate_drafter, translate_tree
 from srt.server_args import ServerArgs
 
 logger = logging.getLogger(__name__)
 
 _TREE_FIELDS = ("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens")
-_MODEL_PREFIXES = ("speculative_draft_model_", "speculative_token_map", "speculative_online_")
+_MODEL_PREFIXES = ("speculative_draft_", "speculative_token_map", "speculative_online_")
 _DEFAULTS = ServerArgs(model_path="")
 
 
@@ -30,7 +30,8 @@ def add_speculative_flags(parser: argparse.ArgumentParser) -> None:
         help="a head, or a small model for STANDALONE; default: the model's own head",
     )
     add("--speculative-draft-model-revision", metavar="REVISION")
-    add("--speculative-draft-model-quantization", **choice("sym_int8", "unquant"))
+    add("--speculative-draft-model-quantization", **quantization("unquant"))
+    add("--speculative-draft-tensor-parallel-size", **COUNT, help="ranks that run the draft")
     add("--speculative-token-map", metavar="FILE", help="FR-Spec's token ids, for EAGLE-1/2")
     add("--speculative-online-learning", metavar="DIR", help="improve the head while idle")
     add("--speculative-num-steps", **COUNT, help="the tree's depth")

@@ -51,6 +51,13 @@ def tree(steps, topk, nodes):
         ("--tp 1 --dp 1 --pipeline-parallel-size 1 --page-size 1 --kv-cache-dtype auto", {}),
         ("--cuda-graph-backend-prefill disabled --disable-overlap-schedule", {}),
         (f"{EAGLE} --speculative-accept-threshold-acc 1", {"speculative_algorithm": "EAGLE"}),
+        (
+            "--tp 4 --nnodes 2 --node-rank 1 --dist-init-addr h:1",
+            {"tp_size": 4, "nnodes": 2, "node_rank": 1, "dist_init_addr": "h:1"},
+        ),
+        ("--load-in-low-bit sym_int4", {"quantization": "sym_int4"}),
+        ("--quantization awq_marlin", {"quantization": "awq"}),
+        ("--tool-call-parser qwen25", {"tool_call_parser": "hermes"}),
         ("--dtype half", {"dtype": "float16"}),
         ("--dtype float", {"dtype": "float32"}),
         ("--dtype bf16", {"dtype": "bfloat16"}),
@@ -116,7 +123,10 @@ def test_accepted(line, fields):
         ("-md draft.gguf", "GGUF"),
         ("-m other", "Use --model-path"),
         (f"{EAGLE} --draft-p-min 0.5", "--draft-p-min is not supported. Leave it out"),
-        ("--tp 2", "--tp-size"),
+        ("--tp 0", "--tp-size"),
+        ("--pp 2", "--pp-size"),
+        ("--quantization fp8", "sym_int8, sym_int4, asym_int4, awq"),
+        ("--quantization awq --load-in-low-bit sym_int4", "contradicts"),
         ("--page-size 64", "--page-size"),
         ("--speculative-accept-threshold-single 0.9", "--speculative-accept-threshold-single"),
         ("--attention-backend fa3", "torch_native"),
@@ -234,7 +244,7 @@ def assert_fails_at_once(process, cause):
 
 
 def test_a_bad_flag_is_one_line_before_any_heavy_import():
-    assert_fails_at_once(run_alula("serve", "--model-path", "./none", "--tp", "2"), "--tp-size")
+    assert_fails_at_once(run_alula("serve", "--model-path", "./none", "--tp", "0"), "--tp-size")
 
 
 def test_a_port_is_taken_while_its_server_is_still_loading():
