@@ -31,3 +31,4 @@ class TreeLayout:
     trunk_starts: Tensor  # [requests + 1], into trunk_slots
     trunk_slots: Tensor  # [sum of trunk lengths]
     max_rows: int  # no request has more rows; lets a kernel size its grid without asking the device
+    window: int | None = None  # a row at position p sees only the keys after position p - window

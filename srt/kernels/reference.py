@@ -3,6 +3,7 @@
 Activations are contiguous and have `activation_dtype`. Sums inside an op are taken in float32.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from srt.kernels.layout import TreeLayout
+from srt.kernels.low_bit import LowBitWeight
 from srt.kernels.noise import gumbel_noise
+from srt.kernels.quantized import HostMatrix, QuantizedMatrix, row_slabs
+from srt.kernels.quantizers import quantize
 
 Weight = Any  # whatever pack_weight returned; only the ops that packed it look inside
 
@@ -18,6 +22,7 @@ Weight = Any  # whatever pack_weight returned; only the ops that packed it look 
 class Ops:
     """Subclasses override the ops that they have a kernel for."""
 
+    # All ops take every scheme. These are known to be faster than none, the best for a draft first.
     quantizations: tuple[str, ...] = ()
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -25,15 +30,36 @@ class Ops:
         self.dtype = dtype  # of weights and KV
         self.activation_dtype = dtype
 
-    def pack_weight(self, weight: Tensor, quantization: str | None = None) -> Weight:
-        """Copy a host matrix [outputs, inputs] into the form that `linear` and `embed` read."""
-        return weight.to(self.device, self.dtype, copy=True)
+    def pack_weight(self, weight: HostMatrix, quantization: str | None = None) -> Weight:
+        """Copy a host matrix [outputs, inputs] into the form that `linear` and `embed` read.
+
+        quantization: a key of quantizers.SCHEMES. A quantized matrix stays as it is.
+        """
+        if isinstance(weight, Tensor) and quantization is None:
+            return weight.to(self.device, self.dtype, copy=True).contiguous()
+        return LowBitWeight.of(self._quantized_slabs(weight, quantization), self.device)
+
+    def quantize(self, weight: Tensor, quantization: str) -> QuantizedMatrix:
+        return quantize(weight.to(self.device), quantization)
+
+    def _quantized_slabs(
+        self, weight: HostMatrix, quantization: str | None
+    ) -> Iterator[QuantizedMatrix]:
+        for rows in row_slabs(*weight.shape):
+            slab = weight[rows]
+            yield self.quantize(slab, str(quantization)) if isinstance(slab, Tensor) else slab
 
     def embed(self, token_ids: Tensor, weight: Weight) -> Tensor:
+        if isinstance(weight, LowBitWeight):
+            return weight.embed(token_ids, self.dtype)
         return F.embedding(token_ids, weight)
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
-        return F.linear(x, weight)
+        return weight.multiply(x) if isinstance(weight, LowBitWeight) else F.linear(x, weight)
+
+    def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
+        """bias: [columns], in `activation_dtype`"""
+        return x + bias
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
@@ -52,6 +78,19 @@ class Ops:
         wide = total.float()
         normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
         return (normed * gain).to(x.dtype), total
+
+    def norm_heads(
+        self, qkv: Tensor, query_gain: Tensor, key_gain: Tensor, kv_heads: int, eps: float
+    ) -> Tensor:
+        """RMSNorm on each head of the queries and of the keys. Gains are [head_size]."""
+        size = len(query_gain)
+        keys_width = kv_heads * size
+        *parts, values = qkv.split([qkv.shape[1] - 2 * keys_width, keys_width, keys_width], dim=1)
+        normed = [
+            self.add_rms_norm(part.contiguous().view(-1, size), None, gain, eps)[0].view(part.shape)
+            for part, gain in zip(parts, (query_gain, key_gain), strict=True)
+        ]
+        return torch.cat([*normed, values], dim=1)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """[rows, 2 * n], gates first, to [rows, n]."""

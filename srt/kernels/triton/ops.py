@@ -22,9 +22,6 @@ class TritonOps(Ops):
         self._expect("weight", weight, self.dtype, *weight.shape)
         return row_invariant_linear(x, weight)
 
-    def pack_weight(self, weight: Tensor, quantization: str | None = None) -> Weight:
-        return super().pack_weight(weight, quantization).contiguous()
-
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, gain: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:

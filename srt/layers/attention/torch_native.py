@@ -32,9 +32,7 @@ class TorchNativeBackend(AttentionBackend):
             if first == last:
                 continue
             rows = slice(first, last)
-            slots, visible = _visible_keys(
-                layout.trunk_slots[start:end], layout.branch_slots[rows], layout.positions[rows]
-            )
+            slots, visible = _visible_keys(layout.trunk_slots[start:end], layout, rows)
             result[rows] = torch.nn.functional.scaled_dot_product_attention(
                 queries[None, rows].transpose(1, 2).float(),
                 keys[None, :, slots].float(),
@@ -56,11 +54,14 @@ class FusedTorchNativeBackend(TorchNativeBackend):
         self.ops = pytorch_ops(device, dtype)
 
 
-def _visible_keys(trunk: Tensor, branches: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+def _visible_keys(trunk: Tensor, layout: TreeLayout, rows: slice) -> tuple[Tensor, Tensor]:
     """The slots [keys] that any of one request's rows sees, and who sees which [rows, keys]."""
+    branches, positions = layout.branch_slots[rows], layout.positions[rows]
     num_rows, width = branches.shape
     key_positions = torch.arange(len(trunk) + width, device=trunk.device)
     in_reach = key_positions <= positions[:, None]
+    if layout.window:
+        in_reach &= key_positions > positions[:, None] - layout.window
     own_branch = torch.eye(num_rows, dtype=torch.bool, device=trunk.device)[:, :, None]
     sees_branch = (own_branch & in_reach[:, None, len(trunk) :]).flatten(1)
     visible = torch.cat([in_reach[:, : len(trunk)], sees_branch], dim=1)

@@ -1,0 +1,98 @@
+"""Rounding a matrix to few bits, in plain PyTorch. cpu/csrc/quantizers.cpp does the same, faster.
+
+At 4 bits, each group tries several grids, fits its scale (and zero) to the codes by least
+squares, and keeps the grid with the least error.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from srt.kernels.quantized import QuantizedMatrix
+
+
+class Scheme(NamedTuple):
+    bits: int
+    group_size: int
+    has_zeros: bool
+
+    @property
+    def bytes_per_weight(self) -> float:
+        return self.bits / 8 + 2 * (1 + self.has_zeros) / self.group_size
+
+
+SCHEMES = {
+    "sym_int8": Scheme(8, 64, has_zeros=False),
+    "sym_int4": Scheme(4, 32, has_zeros=False),
+    "asym_int4": Scheme(4, 32, has_zeros=True),
+}
+
+# The grids tried: this many steps, more or fewer, between the ends of a group's range.
+_STRETCHES = [step / 8 for step in range(-8, 9)]
+_TINY = 1e-30
+
+
+def scheme_named(name: str) -> Scheme:
+    if name not in SCHEMES:
+        raise ValueError(f"Unknown quantization {name}. Choose from {', '.join(SCHEMES)}.")
+    return SCHEMES[name]
+
+
+def quantize(weight: Tensor, quantization: str) -> QuantizedMatrix:
+    """Works on the weight's device, in several float32 copies of it. The result is on the host."""
+    bits, size, has_zeros = scheme_named(quantization)
+    inputs = weight.shape[1]
+    groups = F.pad(weight.float(), (0, -inputs % size)).unflatten(1, (-1, size))
+    zeros = None
+    if bits == 8:
+        scales = (groups.abs().amax(-1, keepdim=True) / 127).half()
+    elif has_zeros:
+        scales, zeros = _fit_scales_and_zeros(groups)
+    else:
+        scales = _fit_scales(groups)
+    steps = torch.where(scales == 0, 0, groups / scales)
+    codes = (steps + (1 << bits - 1 if zeros is None else zeros)).round().clamp(0, (1 << bits) - 1)
+    return QuantizedMatrix(
+        codes.flatten(1)[:, :inputs].to("cpu", torch.uint8),
+        scales[..., 0].cpu(),
+        None if zeros is None else zeros[..., 0].cpu(),
+        bits,
+        size,
+    )
+
+
+def _total(x: Tensor) -> Tensor:
+    return x.sum(-1, keepdim=True)
+
+
+def _fit_scales(groups: Tensor) -> Tensor:
+    # Levels run from -8 to 7, so the scale takes the sign that puts the extreme weight at -8.
+    extreme = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
+    shares = torch.where(extreme == 0, 0, groups / extreme)
+    best, scales = torch.zeros_like(extreme), extreme / -8
+    for stretch in _STRETCHES:
+        levels = (shares * -(8 + stretch)).round().clamp(-8, 7)
+        product = _total(groups * levels)
+        fitted = product / _total(levels.square()).clamp(min=_TINY)
+        explained = fitted * product
+        best, scales = best.maximum(explained), torch.where(explained > best, fitted, scales)
+    return scales.half()
+
+
+def _fit_scales_and_zeros(groups: Tensor) -> tuple[Tensor, Tensor]:
+    low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True)
+    width = (high.clamp(min=0) - low).clamp(min=_TINY)
+    shares, mean = (groups - low) / width - 0.5, groups.mean(-1, keepdim=True)
+    best, scales, zeros = torch.zeros_like(low), width / 15, -low / width * 15
+    for stretch in _STRETCHES:
+        levels = (shares * (15 + stretch) + 7.5).round().clamp(0, 15)
+        middle = levels.mean(-1, keepdim=True)
+        product = _total((groups - mean) * levels)
+        fitted = product / _total((levels - middle).square()).clamp(min=_TINY)
+        zero, explained = middle - mean / fitted, fitted * product
+        better = (explained > best) & ((zero - 8).abs() < 16)  # float16 would blur a far zero
+        best, scales = torch.where(better, explained, best), torch.where(better, fitted, scales)
+        zeros = torch.where(better, zero, zeros)
+    return scales.half(), zeros.half()
