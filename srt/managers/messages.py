@@ -6,7 +6,7 @@ import msgspec
 
 from srt.managers.counts import RequestCounts, ServerCounts
 from srt.models.config import ModelConfig
-from srt.sampling.params import SamplingParams
+from srt.sampling.params import SamplingParams, TokenLogprob
 from srt.server_args import ServerArgs
 from srt.speculative.draft_source import DraftSource
 from srt.speculative.origin import Origin
@@ -61,6 +61,40 @@ class Finish(msgspec.Struct):
     reason: Literal["stop", "length", "abort", "error"]
     matched: int | str | None = None  # the stop token or string
     message: str | None = None
+    is_requests_fault: bool = False  # of an error: the client has to mend it, not the server
+
+
+class StepTimes(msgspec.Struct):
+    """Seconds on the worker's clock. A GPU works behind it, so there `verify` holds most."""
+
+    draft: float = 0  # proposing, and the draft's own reading of prompts
+    verify: float = 0  # the target's pass, and drawing tokens
+    other: float = 0
+    plain: float = 0  # the estimate for this step's pass with no drafts; 0 if there is none
+
+
+class TracedTree(msgspec.Struct):
+    """The nodes that the target verified. Node 0 is the root: the token before the round."""
+
+    token_ids: list[int | None]  # None for a rejected draft that could reveal another's text
+    parents: list[int]  # the root is its own
+    origins: list[Origin]  # the root's means nothing
+    path: list[int]  # the accepted drafts' nodes, from depth 1 down
+
+
+class RoundTrace(msgspec.Struct):
+    """One step that gave tokens, after the cut at the first stop: those of the tree's path, then
+    one of the target's own."""
+
+    first_token: int  # its index in the answer
+    tree: TracedTree
+    times: StepTimes
+    batch_size: int  # requests that shared the step
+
+    @property
+    def token_origins(self) -> list[Origin | None]:
+        """Of each token that the round gave. None is the target."""
+        return [*(self.tree.origins[node] for node in self.tree.path), None]
 
 
 class RequestOutput(msgspec.Struct):
@@ -71,6 +105,11 @@ class RequestOutput(msgspec.Struct):
     token_ids: list[int]
     counts: RequestCounts
     finish: Finish | None = None
+    # Only for a request that asked for them.
+    logprobs: list[TokenLogprob] = []  # of token_ids
+    text_offsets: list[int] = []  # of token_ids, with logprobs: the characters before each
+    prompt_logprobs: list[TokenLogprob] = []  # the next ones
+    trace: RoundTrace | None = None
 
 
 class StepOutputs(Message):
@@ -78,7 +117,7 @@ class StepOutputs(Message):
 
 
 class StatusRequest(Message):
-    pass
+    flush_cache: bool = False  # first
 
 
 class SchedulerStatus(Message):
@@ -88,6 +127,7 @@ class SchedulerStatus(Message):
     cached_slots: int  # held by the radix cache alone, so they can be evicted
     used_slots: int
     totals: ServerCounts  # since launch
+    waiting_tokens: int = 0  # of the waiting requests
 
 
 # Scheduler to worker, and back
@@ -101,6 +141,7 @@ class Admission(msgspec.Struct):
     prompt_length: int
     prefix_slots: list[int]  # KV of the leading tokens; at least one token is left to compute
     sampling: SamplingParams
+    scored_length: int = 0  # the prompt's logprobs before this position are known or unwanted
 
 
 class Assignment(msgspec.Struct):
@@ -119,6 +160,9 @@ class StepPlan(Message):
     admissions: list[Admission]
     assignments: list[Assignment]
     waiting: int = 0  # requests that are not yet admitted
+    retracted: list[int] = []  # those of `released` that have not ended
+    forget_texts: bool = False  # drop what drafters share between requests
+    tokenizer_json: str | None = None  # sent once, with the first request that has a grammar
 
 
 class Progress(msgspec.Struct):
@@ -133,15 +177,11 @@ class Progress(msgspec.Struct):
     draft_depths: list[int] = []  # of each proposed draft, from 1
     draft_origins: list[Origin] = []  # of each proposed draft
     accepted_origins: list[Origin] = []  # of token_ids[:-1]
-
-
-class StepTimes(msgspec.Struct):
-    """Seconds on the worker's clock. A GPU works behind it, so there `verify` holds most."""
-
-    draft: float = 0  # proposing, and the draft's own reading of prompts
-    verify: float = 0  # the target's pass, and drawing tokens
-    other: float = 0
-    plain: float = 0  # the estimate for this step's pass with no drafts; 0 if there is none
+    is_requests_fault: bool = False  # as in Finish
+    # Only for a request that asked for them.
+    logprobs: list[TokenLogprob] = []  # of token_ids
+    prompt_logprobs: list[TokenLogprob] = []  # from Admission.scored_length on
+    tree: TracedTree | None = None
 
 
 class StepResult(Message):

@@ -9,10 +9,13 @@ import msgspec
 from msgspec import Meta
 
 from srt.errors import RequestError
-from srt.sampling.params import SamplingParams
+from srt.sampling.params import LogprobOptions, SamplingParams
 
 # The sampler divides float32 logits by the temperature and by the repetition penalty.
 _TINY, _HUGE = 1e-6, 1e6
+
+MOST_TOP_LOGPROBS = 64
+MOST_ASKED_LOGPROBS = 256
 
 MaxTokens = Annotated[int, Meta(ge=1)]
 MinTokens = Annotated[int, Meta(ge=0)]
@@ -39,18 +42,19 @@ class CommonOptions(msgspec.Struct, kw_only=True):
 
 
 class SamplingOptions(CommonOptions, kw_only=True):
-    max_new_tokens: MaxTokens | None = None
+    max_new_tokens: MinTokens | None = None  # 0 only reads the prompt
     min_new_tokens: MinTokens = 0
     sampling_seed: int | None = None
 
 
 @dataclass(frozen=True)
 class Hints:
-    """The part of SamplingParams that changes only the speed."""
+    """The part of SamplingParams that leaves the text as it is."""
 
-    speculation: bool
-    cache_salt: str
-    prediction_ids: tuple[int, ...]
+    speculation: bool = True
+    cache_salt: str = ""
+    prediction_ids: tuple[int, ...] = ()
+    trace: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class FieldNames:
     prompt: str
     max_tokens: str = "max_new_tokens"
     min_tokens: str = "min_new_tokens"
+    top_logprobs: str = "top_logprobs_num"
 
 
 class OptionResolver:
@@ -87,6 +92,8 @@ class OptionResolver:
         defaults: SamplingParams,
         names: FieldNames,
         hints: Hints,
+        grammar: str | None = None,
+        logprobs: LogprobOptions | None = None,
     ) -> SamplingParams:
         max_new_tokens = self._answer_length(len(prompt_ids), options, defaults, names)
         logit_bias = {_biased_token(key): bias for key, bias in options.logit_bias.items()}
@@ -96,6 +103,10 @@ class OptionResolver:
         self._check_ids(hints.prediction_ids, "prediction")
         if options.top_k == 0:
             raise RequestError("top_k", "must be at least 1, or -1 to keep every token")
+        if grammar is not None:
+            _check_may_end(options, names)
+        if logprobs is not None:
+            self._check_logprobs(logprobs, len(prompt_ids), names)
 
         temperature = defaults.temperature if options.temperature is None else options.temperature
         top_k = options.top_k or defaults.top_k
@@ -119,6 +130,9 @@ class OptionResolver:
             stop_token_ids=tuple(sorted({*options.stop_token_ids, *end_ids})),
             no_stop_trim=options.no_stop_trim,
             skip_special_tokens=options.skip_special_tokens,
+            grammar=grammar,
+            logprobs=logprobs,
+            trace=hints.trace,
             speculation=hints.speculation,
             prediction_ids=hints.prediction_ids,
             cache_salt=hints.cache_salt,
@@ -134,13 +148,13 @@ class OptionResolver:
         if prompt_length == 0:
             raise RequestError(names.prompt, "is empty")
         room = self.max_tokens - prompt_length
-        if room < 1:
+        if room < (0 if options.max_new_tokens == 0 else 1):
             raise RequestError(
                 names.prompt, f"{prompt_length} tokens leave no room to answer in {self._limit}"
             )
         # A default gives way to the room and to the minimum. The client's own figure never does.
         default = min(max(defaults.max_new_tokens, options.min_new_tokens), room)
-        length = options.max_new_tokens or default
+        length = default if options.max_new_tokens is None else options.max_new_tokens
         if length > room:
             raise RequestError(
                 names.max_tokens,
@@ -150,12 +164,33 @@ class OptionResolver:
             raise RequestError(names.min_tokens, f"is over the {length} tokens the answer may have")
         return length
 
+    def _check_logprobs(
+        self, logprobs: LogprobOptions, prompt_length: int, names: FieldNames
+    ) -> None:
+        if not 0 <= logprobs.top <= (most := min(MOST_TOP_LOGPROBS, self._vocab_size)):
+            raise RequestError(names.top_logprobs, f"must be from 0 to {most}")
+        if len(logprobs.token_ids) > MOST_ASKED_LOGPROBS:
+            raise RequestError("token_ids_logprob", f"has more than {MOST_ASKED_LOGPROBS} ids")
+        self._check_ids(logprobs.token_ids, "token_ids_logprob")
+        if not 0 <= (logprobs.prompt_start or 0) <= prompt_length:
+            raise RequestError(
+                "logprob_start_len", f"is outside the prompt of {prompt_length} tokens"
+            )
+
     def _check_ids(self, token_ids: Collection[int], field: str) -> None:
         for token in token_ids:
             if not 0 <= token < self._vocab_size:
                 raise RequestError(
                     field, f"token id {token} is outside the vocabulary of {self._vocab_size}"
                 )
+
+
+def _check_may_end(options: SamplingOptions, names: FieldNames) -> None:
+    problem = "cannot be used with a grammar, which decides where the answer may end"
+    if options.ignore_eos:
+        raise RequestError("ignore_eos", problem)
+    if options.min_new_tokens:
+        raise RequestError(names.min_tokens, problem)
 
 
 def _biased_token(key: str) -> int:

@@ -4,13 +4,15 @@ import asyncio
 import itertools
 import logging
 from collections import deque
+from collections.abc import Sequence
 from typing import NoReturn, Self
 
-import msgspec
+from msgspec.structs import replace
 
 from srt.errors import RequestError
 from srt.managers.children import Children
 from srt.managers.generation import Generation
+from srt.managers.grammar_checker import GrammarChecker
 from srt.managers.loading import ServedModel
 from srt.managers.messages import (
     AbortRequest,
@@ -25,14 +27,21 @@ from srt.managers.messages import (
 )
 from srt.managers.metrics import Metrics
 from srt.managers.sampling_options import FieldNames, Hints, OptionResolver, SamplingOptions
-from srt.sampling.params import SamplingParams
+from srt.sampling.grammar import GrammarKind
+from srt.sampling.params import LogprobOptions, SamplingParams
 from srt.server_args import ServerArgs
 
 logger = logging.getLogger(__name__)
 
+DEFAULT_MAX_QUEUED = 4096
+
 
 class EngineStopped(Exception):
     """The engine takes no more requests. The message says why."""
+
+
+class QueueFull(EngineStopped):
+    """The engine takes no more requests until some have ended."""
 
 
 class TokenizerManager:
@@ -57,6 +66,12 @@ class TokenizerManager:
             info.num_slots,
             args.random_seed,
         )
+        self.max_tokens = self._resolver.max_tokens  # in a prompt and its answer together
+        queued = (
+            DEFAULT_MAX_QUEUED if args.max_queued_requests is None else args.max_queued_requests
+        )
+        self.max_open_requests = args.max_running_requests + queued
+        self._grammars: GrammarChecker | None = None
         self._request_ids = itertools.count()
         self._generations: dict[int, Generation] = {}
         self._status_waiters: deque[asyncio.Future[SchedulerStatus]] = deque()
@@ -93,8 +108,9 @@ class TokenizerManager:
     def stop(self, reason: str) -> None:
         """End every open request with `reason`, and refuse new ones."""
         self.stop_reason = self.stop_reason or reason
-        for generation in list(self._generations.values()):
-            self.abort(generation, reason)
+        self.abort_all(reason)
+        if self._grammars:
+            self._grammars.close()
         for waiter in self._status_waiters:
             if not waiter.done():
                 waiter.set_exception(EngineStopped(reason))
@@ -113,6 +129,17 @@ class TokenizerManager:
         encode = self.model.encoder.encode_prediction
         return await asyncio.to_thread(encode, text, self._resolver.max_tokens)
 
+    async def compile_grammar(self, kind: GrammarKind, text: str, field: str) -> str:
+        """For `submit`. Raises RequestError if the grammar is wrong, too large or too slow."""
+        self.check_running()
+        model = self.model
+        if not model.end_token_ids:
+            raise RequestError(field, "needs a model with an end token, and this one names none")
+        self._grammars = self._grammars or GrammarChecker(
+            model.encoder.to_json(), model.vocab_size, min(model.end_token_ids)
+        )
+        return await self._grammars.compile(kind, text, field)
+
     def submit(
         self,
         prompt_ids: list[int],
@@ -120,18 +147,52 @@ class TokenizerManager:
         defaults: SamplingParams,
         names: FieldNames,
         hints: Hints,
+        *,
+        grammar: str | None = None,
+        logprobs: LogprobOptions | None = None,
+        rid: str | None = None,
     ) -> Generation:
         """Queue a request, or raise RequestError. A caller that loses interest must `abort`."""
-        self.check_running()
-        sampling = self._resolver.resolve(prompt_ids, options, defaults, names, hints)
-        generation = Generation(
-            next(self._request_ids), len(prompt_ids), bool(hints.prediction_ids)
+        [generation] = self.submit_all(
+            [prompt_ids],
+            options,
+            defaults,
+            names,
+            hints,
+            grammar=grammar,
+            logprobs=logprobs,
+            rid=rid,
         )
-        self._mailbox.send(
-            "scheduler", GenerateRequest(generation.request_id, prompt_ids, sampling)
-        )
-        self._generations[generation.request_id] = generation
         return generation
+
+    def submit_all(
+        self,
+        prompts: Sequence[list[int]],
+        options: SamplingOptions,
+        defaults: SamplingParams,
+        names: FieldNames,
+        hints: Hints,
+        *,
+        n: int = 1,
+        grammar: str | None = None,
+        logprobs: LogprobOptions | None = None,
+        rid: str | None = None,
+    ) -> list[Generation]:
+        """Queue `n` answers to each prompt in turn, or none. Answer i has the seed plus i.
+
+        grammar: from `compile_grammar`
+        """
+        self.check_running()
+        self.check_room(n * len(prompts))
+        resolve = self._resolver.resolve
+        resolved = [
+            resolve(it, options, defaults, names, hints, grammar, logprobs) for it in prompts
+        ]
+        return [
+            self._queue(prompt_ids, replace(sampling, seed=(sampling.seed + index) % 2**63), rid)
+            for prompt_ids, sampling in zip(prompts, resolved, strict=True)
+            for index in range(n)
+        ]
 
     def abort(self, generation: Generation, reason: str) -> None:
         """Does nothing to a generation that has finished."""
@@ -139,16 +200,53 @@ class TokenizerManager:
             self._mailbox.send("scheduler", AbortRequest(generation.request_id))
             self._end(generation, Finish("abort", message=reason))
 
+    def abort_all(self, reason: str, rid: str | None = None) -> None:
+        """With `rid`, only the generations that were submitted with exactly that one."""
+        for generation in list(self._generations.values()):
+            if rid is None or generation.rid == rid:
+                self.abort(generation, reason)
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._generations)
+
     async def status(self) -> SchedulerStatus:
-        self.check_running()
-        waiter = asyncio.get_running_loop().create_future()
-        self._status_waiters.append(waiter)
-        self._mailbox.send("scheduler", StatusRequest())
-        return await waiter
+        return await self._ask(StatusRequest())
+
+    async def flush_cache(self) -> bool:
+        """Forget all cached KV and shared n-grams. Returns False instead if a request is open."""
+        if self._generations:
+            return False
+        await self._ask(StatusRequest(flush_cache=True))
+        return True
 
     def check_running(self) -> None:
         if self.stop_reason is not None:
             raise EngineStopped(self.stop_reason)
+
+    def check_room(self, count: int) -> None:
+        if self.open_requests + count > self.max_open_requests:
+            raise QueueFull(
+                f"The queue is full: {self.open_requests} answers are open, and {count} more would "
+                f"pass the limit of {self.max_open_requests}. Try again later, or raise "
+                "--max-queued-requests."
+            )
+
+    def _queue(
+        self, prompt_ids: list[int], sampling: SamplingParams, rid: str | None
+    ) -> Generation:
+        request_id = next(self._request_ids)
+        self._mailbox.send("scheduler", GenerateRequest(request_id, prompt_ids, sampling))
+        generation = Generation(request_id, len(prompt_ids), bool(sampling.prediction_ids), rid)
+        self._generations[request_id] = generation
+        return generation
+
+    async def _ask(self, request: StatusRequest) -> SchedulerStatus:
+        self.check_running()
+        waiter = asyncio.get_running_loop().create_future()
+        self._status_waiters.append(waiter)
+        self._mailbox.send("scheduler", request)
+        return await waiter
 
     async def _deliver_messages(self) -> NoReturn:
         while True:
@@ -198,4 +296,4 @@ def _with_worker_choices(args: ServerArgs, info: WorkerInfo) -> ServerArgs:
         "context_length": info.context_length,
         "chunked_prefill_size": info.chunked_prefill_size,
     }
-    return msgspec.structs.replace(args, **(chosen | info.resolved_args))
+    return replace(args, **(chosen | info.resolved_args))

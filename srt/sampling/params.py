@@ -3,6 +3,22 @@
 import msgspec
 
 
+class LogprobOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """Logprobs are the target's own: before temperature, filters, penalties, bias and grammar."""
+
+    top: int = 0  # also give this many of the likeliest tokens at each position
+    token_ids: tuple[int, ...] = ()  # and these tokens
+    # Also give the prompt's tokens from this position on. The first of them has no logprob.
+    prompt_start: int | None = None
+
+
+class TokenLogprob(msgspec.Struct, array_like=True, gc=False):
+    token_id: int
+    logprob: float | None  # finite
+    top: tuple[tuple[int, float], ...] = ()  # ids and logprobs, likeliest first
+    asked: tuple[float, ...] = ()  # of LogprobOptions.token_ids
+
+
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     """Values are validated, and defaults resolved, before a request leaves the front end."""
 
@@ -21,6 +37,9 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     stop_token_ids: tuple[int, ...] = ()  # with the model's end tokens, unless ignore_eos was set
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
+    grammar: str | None = None  # in llguidance's own format
+    logprobs: LogprobOptions | None = None
+    trace: bool = False  # report each round's tree
     # These change the speed, and never the text.
     speculation: bool = True
     prediction_ids: tuple[int, ...] = ()  # text that the answer is likely to repeat

@@ -22,7 +22,7 @@ register_cpu_ci(est_time=2, suite="base-a-test-cpu")
 
 MANUAL = (Path(__file__).parents[3] / "docs" / "speculation.md").read_text()
 TIMES = StepTimes(draft=0.005, verify=0.04, other=0.005, plain=0.04)
-MODEL, NGRAM, PREDICTION = Origin
+MODEL, NGRAM, PREDICTION, _ = Origin
 # Two branches of depth 2. The first is the model's, and then the prediction's.
 TREE = {"draft_depths": [1, 1, 2, 2], "draft_origins": [MODEL, NGRAM, PREDICTION, PREDICTION]}
 
@@ -122,8 +122,10 @@ def test_metrics_by_depth_and_by_drafter(tally):
     def split(name, label):
         return {sample.labels[label]: sample.value for sample in families[f"alula:{name}"].samples}
 
-    assert split("spec_drafted_tokens", "drafter") == {"model": 4, "ngram": 4, "prediction": 8}
-    assert split("spec_accepted_tokens", "drafter") == {"model": 3, "ngram": 0, "prediction": 3}
+    drafted = {"model": 4, "ngram": 4, "prediction": 8, "grammar": 0}
+    assert split("spec_drafted_tokens", "drafter") == drafted
+    accepted = {"model": 3, "ngram": 0, "prediction": 3, "grammar": 0}
+    assert split("spec_accepted_tokens", "drafter") == accepted
     assert split("spec_drafted_tokens_by_depth", "depth") == {"1": 8, "2": 8}
     assert split("spec_accepted_tokens_by_depth", "depth") == {"1": 3, "2": 3}
     assert split("spec_step_seconds", "phase")["verify"] == pytest.approx(0.16)

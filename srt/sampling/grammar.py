@@ -1,0 +1,49 @@
+"""Turns the grammars that clients write into llguidance's matchers."""
+
+from typing import Any, Literal
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from tokenizers import Tokenizer
+
+GrammarKind = Literal["json_schema", "regex", "ebnf", "lark"]
+
+# One line, spaced as by json.dumps. With free whitespace a model can pad for ever, and with none
+# to choose the grammar forces all the punctuation. A schema's own `x-guidance` overrides this.
+JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+_LIMITS = LLParserLimits(verbose_errors=False)
+_LONGEST_ERROR = 500
+
+
+class GrammarError(Exception):
+    """A grammar that cannot be compiled, or cannot be followed any further."""
+
+    def __init__(self, cause: object) -> None:
+        super().__init__(" ".join(str(cause).split())[:_LONGEST_ERROR])
+
+
+def read_vocabulary(tokenizer_json: str, vocab_size: int, end_token_id: int) -> LLTokenizer:
+    """Takes about a second. `vocab_size` is the model's, which may be padded."""
+    size = max(vocab_size, Tokenizer.from_str(tokenizer_json).get_vocab_size())
+    try:
+        return LLTokenizer(tokenizer_json, n_vocab=size, eos_token=end_token_id)
+    except ValueError as error:
+        raise GrammarError(f"llguidance cannot read this model's tokenizer: {error}") from error
+
+
+def translate(kind: GrammarKind, text: str) -> str:
+    """The grammar in llguidance's own format."""
+    try:
+        if kind == "json_schema":
+            return LLMatcher.grammar_from_json_schema(text, defaults=JSON_STYLE)
+        return grammar_from(kind, text)
+    except ValueError as error:
+        raise GrammarError(error) from error
+
+
+def new_matcher(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
+    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=_LIMITS)
+    matcher.compute_bitmask()  # a grammar that no text fits fails only here
+    if matcher.is_error():
+        raise GrammarError(matcher.get_error())
+    return matcher
