@@ -1,5 +1,6 @@
 """Reads a JSON body into typed structs, with errors that name the field."""
 
+import asyncio
 import json
 import re
 from collections.abc import Mapping
@@ -15,7 +16,12 @@ S = TypeVar("S", bound=msgspec.Struct)
 # Fields that we do not implement, each with the values that ask for nothing.
 Neutral = Mapping[str, tuple[object, ...]]
 
+MAX_CHOICES = 128  # `n`
+MAX_ANSWERS = 1024  # prompts times `n`
+
 _MAX_BODY_BYTES = 32 * 2**20
+_SMALL_BODY_BYTES = 2**18
+_MAX_DEPTH = 128
 
 
 async def read_body(request: Request) -> dict[str, Any]:
@@ -24,6 +30,12 @@ async def read_body(request: Request) -> dict[str, Any]:
         data += chunk
         if len(data) > _MAX_BODY_BYTES:
             raise HTTPException(413, f"body: is larger than {_MAX_BODY_BYTES} bytes")
+    if len(data) <= _SMALL_BODY_BYTES:
+        return _parse_body(data)
+    return await asyncio.to_thread(_parse_body, data)  # so that other streams get turns
+
+
+def _parse_body(data: bytearray) -> dict[str, Any]:
     try:
         # Python's parser lets NaN and lone surrogates through, so we can say where they are.
         body = json.loads(data)
@@ -32,13 +44,23 @@ async def read_body(request: Request) -> dict[str, Any]:
     if not isinstance(body, dict):
         raise RequestError("body", "must be a JSON object")
     for name, value in body.items():
+        check_depth(value, name)
         try:
             msgspec.json.encode([name, value])
         except UnicodeEncodeError as error:
             raise RequestError(name, "holds a lone surrogate, which is not text") from error
-        except RecursionError as error:
-            raise RequestError(name, "is nested too deeply") from error
     return body
+
+
+def check_depth(value: object, field: str) -> None:
+    """Templates, encoders and grammars all recurse over what they are given."""
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(_MAX_DEPTH):
+        children = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for group in children for child in group if type(child) in (dict, list)]
+        if not level:
+            return
+    raise RequestError(field, f"is nested more than {_MAX_DEPTH} levels deep")
 
 
 def parse_fields(given: dict[str, Any], kind: type[S], neutral: Neutral, path: str = "") -> S:

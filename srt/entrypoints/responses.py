@@ -1,9 +1,10 @@
-"""Sends a generation to its client, whole or as events, and aborts it if the client leaves."""
+"""Sends generations to their client, whole or as events, and aborts them if the client leaves."""
 
 import asyncio
+import contextlib
 import json
-from collections.abc import AsyncIterator, Callable
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import msgspec
 from fastapi import Response
@@ -15,10 +16,14 @@ from srt.managers.messages import Finish
 from srt.managers.tokenizer_manager import TokenizerManager
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 _ERROR_TYPES = {
     400: "BadRequestError",
+    401: "AuthenticationError",
     404: "NotFoundError",
+    405: "MethodNotAllowedError",
+    413: "RequestTooLargeError",
     500: "InternalServerError",
     503: "ServiceUnavailableError",
 }
@@ -35,7 +40,7 @@ def check_finish(finish: Finish) -> None:
         raise GenerationFailed(finish)
 
 
-def json_response(body: Json) -> Response:
+def json_response(body: Json | list[Json]) -> Response:
     return Response(msgspec.json.encode(body), media_type="application/json")
 
 
@@ -52,18 +57,61 @@ def _error(status: int, message: str, field: str | None = None) -> Json:
     return {"object": "error", "message": message, "type": kind, "param": field, "code": status}
 
 
+def submit_all(manager: TokenizerManager, submissions: Iterable[Generation]) -> list[Generation]:
+    """Runs `submissions`, which is lazy. If one is refused, those before it are aborted."""
+    generations = []
+    with contextlib.ExitStack() as undo:
+        for generation in submissions:
+            generations.append(generation)
+            undo.callback(manager.abort, generation, "Another part of the request was refused.")
+        undo.pop_all()
+    return generations
+
+
+async def merge_streams(streams: Sequence[AsyncIterator[T]]) -> AsyncGenerator[T, None]:
+    """The items of all streams, as they come. No stream runs more than one ahead of the reader."""
+    if len(streams) == 1:
+        async for item in streams[0]:
+            yield item
+        return
+    ready: asyncio.Queue[asyncio.Future[T]] = asyncio.Queue()
+    pending: dict[asyncio.Future[T], AsyncIterator[T]] = {}
+
+    def advance(stream: AsyncIterator[T]) -> None:
+        step = asyncio.ensure_future(anext(stream))
+        step.add_done_callback(ready.put_nowait)
+        pending[step] = stream
+
+    try:
+        for stream in streams:
+            advance(stream)
+        while pending:
+            stream = pending.pop(step := await ready.get())
+            if not isinstance(step.exception(), StopAsyncIteration):
+                yield step.result()
+                advance(stream)
+    finally:
+        for step in pending:
+            if not step.cancel():
+                step.exception()  # or asyncio logs it as never retrieved
+
+
 class GenerationResponse(Response):
-    """`content` is a stream's events, or makes the body of a finished generation."""
+    """`content` is a stream's events, or makes the body once every generation has finished.
+
+    In that case it is given the finish of a single generation, and nothing for a list of them.
+    """
 
     def __init__(
         self,
         manager: TokenizerManager,
-        generation: Generation,
-        content: AsyncIterator[Json] | Callable[[Finish], Json],
+        generation: Generation | list[Generation],
+        content: AsyncIterator[Json] | Callable[..., Json | list[Json]],
     ) -> None:
         super().__init__()
         self._manager = manager
-        self._generation = generation
+        self._is_single = isinstance(generation, Generation)
+        self._generations = [generation] if isinstance(generation, Generation) else generation
         self._content = content
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -77,19 +125,27 @@ class GenerationResponse(Response):
                 await response(scope, receive, send)
         finally:
             watcher.cancel()
-            self._manager.abort(self._generation, "The reply could not be sent.")
+            self._abort("The reply could not be sent.")
 
-    async def _whole(self, make_body: Callable[[Finish], Json], path: str) -> Response:
+    async def _whole(self, make_body: Callable[..., Json | list[Json]], path: str) -> Response:
         try:
-            check_finish(finish := await self._generation.wait())
+            for generation in self._generations:
+                check_finish(finish := await generation.wait())
         except GenerationFailed as error:
             return error_response(path, error.status, str(error))
-        return json_response(make_body(finish))
+        if self._is_single:
+            return json_response(make_body(finish))
+        # A batch's log probabilities can take long enough to write out to stall other streams.
+        return json_response(await asyncio.to_thread(make_body))
 
     async def _abort_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._manager.abort(self._generation, "The client disconnected.")
+        self._abort("The client disconnected.")
+
+    def _abort(self, reason: str) -> None:
+        for generation in self._generations:
+            self._manager.abort(generation, reason)
 
 
 def _event_stream(events: AsyncIterator[Json]) -> StreamingResponse:

@@ -12,7 +12,7 @@ from srt.managers.children import Children
 from srt.managers.messages import WorkerConfig
 from srt.managers.prompts import PromptEncoder
 from srt.managers.sampling_options import SamplingOptions
-from srt.models.config import load_model_config
+from srt.models.config import ModelConfig, load_model_config
 from srt.models.hub import fetch_tokenizer
 from srt.sampling.params import SamplingParams
 from srt.server_args import ServerArgs
@@ -31,6 +31,7 @@ class ServedModel:
     vocab_size: int
     end_token_ids: frozenset[int]
     chat_defaults: SamplingParams
+    config: ModelConfig | None = None
 
 
 def start_loading(args: ServerArgs, children: Children) -> ServedModel:
@@ -41,13 +42,16 @@ def start_loading(args: ServerArgs, children: Children) -> ServedModel:
 
     folder = Path(target.folder)
     tokenizer_folder = fetch_tokenizer(args.tokenizer_path) if args.tokenizer_path else folder
-    encoder = PromptEncoder(tokenizer_folder, args.trust_remote_code)
+    encoder = PromptEncoder(
+        tokenizer_folder, args.trust_remote_code, args.chat_template, args.tool_call_parser
+    )
     end_ids = (*target.eos_token_ids, encoder.eos_token_id)
     return ServedModel(
         encoder,
         target.vocab_size,
         frozenset(i for i in end_ids if i is not None and 0 <= i < target.vocab_size),
         _model_defaults(folder) if args.sampling_defaults == "model" else SamplingParams(),
+        target,
     )
 
 

@@ -1,0 +1,52 @@
+"""Tools, calls and results as plain messages, for a template that would drop them."""
+
+from typing import Any
+
+from srt.chat.formats import ToolFormat, to_json
+
+Message = dict[str, Any]
+
+
+def with_tools_described(
+    messages: list[Message], tools: list[dict[str, Any]], form: ToolFormat
+) -> list[Message]:
+    """Adds to the system message, or makes one."""
+    description = "\n".join(
+        [
+            "You can call these functions:",
+            *(to_json(tool["function"]) for tool in tools),
+            "",
+            "Write each call in this form, with its arguments as a JSON object:",
+            form.write_call("NAME", "{...}"),
+            "If no function is needed, answer directly.",
+        ]
+    )
+    first, *rest = messages
+    if first["role"] in ("system", "developer"):
+        return [first | {"content": f"{first['content']}\n\n{description}"}, *rest]
+    return [{"role": "system", "content": description}, *messages]
+
+
+def with_calls_as_text(message: Message, form: ToolFormat) -> Message:
+    functions = (call["function"] for call in message["tool_calls"])
+    calls = form.separator.join(
+        form.write_call(function["name"], to_json(function["arguments"])) for function in functions
+    )
+    content = f"{message['content']}\n{calls}" if message["content"] else calls
+    return {key: message[key] for key in message if key != "tool_calls"} | {"content": content}
+
+
+def with_results_as_text(messages: list[Message]) -> list[Message]:
+    """A run of results becomes one user turn, since some templates insist that roles alternate."""
+    turns: list[Message] = []
+    follows_result = False
+    for message in messages:
+        result = f"<tool_response>\n{message['content']}\n</tool_response>"
+        if message["role"] != "tool":
+            turns.append(message)
+        elif follows_result:
+            turns[-1]["content"] += f"\n{result}"
+        else:
+            turns.append({"role": "user", "content": result})
+        follows_result = message["role"] == "tool"
+    return turns
