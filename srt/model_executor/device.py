@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,10 +33,17 @@ class Device:
     max_allocation: float = math.inf
     pads_graphs = True  # padding rows are nearly free, and capturing is not
     shares_memory = False  # whether the host can read a tensor without waiting
+    collectives = "nccl"  # torch.distributed's backend
+    sharers = 1  # the workers that have this device's memory between them
 
-    def __init__(self, kind: str) -> None:
+    def __init__(self, kind: str, index: int = 0) -> None:
         self.torch = torch.device(kind)
         self._api = torch.get_device_module(kind)
+        if index:
+            self._api.set_device(index)
+
+    def share_among(self, workers: int) -> None:
+        """Each worker has a card to itself."""
 
     @property
     def has_graphs(self) -> bool:
@@ -101,9 +109,10 @@ class Device:
 class Xpu(Device):
     backends = ("intel_xpu", "triton")
     max_allocation = 4 * GIB - (32 << 20)  # the A770 refuses 4 GiB in one piece
+    collectives = "xccl"
 
-    def __init__(self, kind: str) -> None:
-        super().__init__(kind)
+    def __init__(self, kind: str, index: int = 0) -> None:
+        super().__init__(kind, index)
         gpu = self._api.get_device_properties()
         # Older releases of PyTorch do not say. Taking a card for integrated only shrinks the pool.
         named_like_a_card = re.search(r"\b[AB]\d{2,3}M?\b|Data Center", gpu.name)
@@ -123,19 +132,27 @@ class Cpu(Device):
     kv_share = 0.5  # the rest of the machine needs memory too
     pads_graphs = False
     shares_memory = True
+    collectives = "gloo"
+
+    def share_among(self, workers: int) -> None:
+        """Call before a backend is opened. OMP_NUM_THREADS gives the threads of each."""
+        self.sharers = workers
+        if workers > 1 and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(torch.get_num_threads() // workers, 1))
 
     @property
     def has_graphs(self) -> bool:
         return True
 
     def total_memory(self) -> int:
-        return min(psutil.virtual_memory().total, *_container_limits())
+        return min(psutil.virtual_memory().total, *_container_limits()) // self.sharers
 
     def own_memory(self) -> int:
         return psutil.Process().memory_info().rss
 
     def _ask_free_memory(self) -> int:
-        return min(psutil.virtual_memory().available, self.total_memory() - self.own_memory())
+        available = psutil.virtual_memory().available // self.sharers
+        return min(available, self.total_memory() - self.own_memory())
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         # Small pages: each head of each layer fills from its own start, and would pin a huge one.
@@ -157,8 +174,8 @@ def _container_limits() -> list[int]:
     return [int(limit) for limit in limits if limit.isdigit()] or [1 << 62]
 
 
-def open_device(kind: str | None) -> Device:
-    """The named device, or else a GPU if there is one."""
+def open_device(kind: str | None, cards: range = range(1), place: int = 0) -> Device:
+    """The named device, or else a GPU if there is one. Of a GPU's `cards`, the one at `place`."""
     kinds: dict[str, type[Device]] = {"cuda": Device, "xpu": Xpu, "cpu": Cpu}
     if kind is None:
         kind = next(name for name in kinds if torch.get_device_module(name).is_available())
@@ -169,7 +186,14 @@ def open_device(kind: str | None) -> Device:
             f"--device {kind}: PyTorch {torch.__version__} finds no such device. Check the driver, "
             f"and that this is PyTorch's {kind} build (see docs/hardware.md)."
         )
-    return kinds[kind](kind)
+    if kind == "cpu":
+        return Cpu(kind)
+    if cards.stop > 1 and cards.stop > (count := torch.get_device_module(kind).device_count()):
+        raise LaunchError(
+            f"--tp-size, --dp-size and --base-gpu-id call for {cards.stop} {kind} devices on this "
+            f"machine, and PyTorch finds {count}."
+        )
+    return kinds[kind](kind, cards[place])
 
 
 def resolve_dtype(name: str, model: ModelConfig) -> torch.dtype:

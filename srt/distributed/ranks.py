@@ -1,0 +1,84 @@
+"""What loading a target needs to know of tensor parallelism."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from srt import __version__
+from srt.distributed.group import Group
+from srt.distributed.rendezvous import Settings, meet
+from srt.distributed.split_model import SplitModel
+from srt.distributed.topology import local_ranks, workers_on_node
+from srt.errors import LaunchError
+from srt.model_executor.device import Device, open_device
+from srt.models.config import ModelConfig
+from srt.models.heads.configs import fingerprint
+from srt.models.interface import Model
+from srt.models.shard import WHOLE, Shard
+from srt.server_args import ServerArgs
+
+# What a follower's passes depend on. Any other flag matters on node 0 alone, or may differ.
+_SHARED_FLAGS = (
+    "tp_size",
+    "nnodes",
+    "dtype",
+    "quantization",
+    "context_length",
+    "enable_deterministic_inference",
+    "speculative_num_steps",
+    "attention_backend",
+)
+
+
+class Ranks:
+    """One rank, which holds the whole target."""
+
+    shard = WHOLE
+
+    def join(self, part: Model) -> Model:
+        """The model that runs a pass on every rank's `part`."""
+        return part
+
+    def agree_on_slots(self, choose: Callable[[], int]) -> int:
+        return choose()
+
+
+ALONE = Ranks()
+
+
+class SplitRanks(Ranks):
+    def __init__(
+        self, args: ServerArgs, target: ModelConfig, rank: int, device: Device, folder: Path
+    ) -> None:
+        """Waits for all the other ranks."""
+        rendezvous = meet(args, rank, folder, _settings(args, target, device))
+        in_order = device.torch.type == "cpu" or args.enable_deterministic_inference
+        self.group = Group(rendezvous, rank, args.tp_size, device, in_order)
+        self.shard = Shard(rank, args.tp_size, self.group.add_up)
+
+    def join(self, part: Model) -> Model:
+        return SplitModel(part, self.shard, self.group)
+
+    def agree_on_slots(self, choose: Callable[[], int]) -> int:
+        self.group.least(0)  # ranks may share memory, so all weights are loaded before any looks
+        return self.group.least(choose())
+
+
+def open_own_device(args: ServerArgs, rank: int) -> Device:
+    ranks = local_ranks(args)
+    cards = range(args.base_gpu_id, args.base_gpu_id + len(ranks))
+    device = open_device(args.device, cards, ranks.index(rank))
+    if device.torch.type == "cpu" and args.base_gpu_id and args.dp_size == 1:
+        raise LaunchError("--base-gpu-id chooses a GPU, and the device is the CPU.")
+    device.share_among(workers_on_node(args))
+    return device
+
+
+def _settings(args: ServerArgs, target: ModelConfig, device: Device) -> Settings:
+    given = msgspec.structs.asdict(args)
+    return {f"--{name.replace('_', '-')}": given[name] for name in _SHARED_FLAGS} | {
+        "--device": device.torch.type,
+        "the fingerprint of the weights": fingerprint(target),
+        "Alula's version": __version__,
+    }

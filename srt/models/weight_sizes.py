@@ -1,0 +1,40 @@
+"""How much memory a decoder's weights take once loaded, from its config alone."""
+
+import math
+
+from srt.kernels.quantizers import SCHEMES
+from srt.models.config import ModelConfig
+from srt.models.decoder_layer import matrix_shapes
+from srt.models.shard import WHOLE, Shard
+
+
+def layer_bytes(
+    config: ModelConfig, itemsize: int, quantization: str | None, shard: Shard = WHOLE
+) -> int:
+    """Of all layers. Norms and biases are too small to count."""
+    count = sum(map(math.prod, matrix_shapes(shard.config(config)).values()))
+    a_weight = SCHEMES[quantization].bytes_per_weight if quantization in SCHEMES else itemsize
+    return int(config.num_layers * count * a_weight)
+
+
+def table_bytes(config: ModelConfig, itemsize: int, quantization: str | None, tokens: int) -> int:
+    """Of the embedding or the output matrix, for this many tokens."""
+    a_weight = SCHEMES["sym_int8"].bytes_per_weight if quantization in SCHEMES else itemsize
+    return int(tokens * config.hidden_size * a_weight)
+
+
+def read_bytes(
+    config: ModelConfig, itemsize: int, quantization: str | None, shard: Shard = WHOLE
+) -> int:
+    """What each pass reads: the layers and the output matrix."""
+    tokens = shard.vocabulary(config)
+    output = table_bytes(config, itemsize, quantization, tokens.stop - tokens.start)
+    return layer_bytes(config, itemsize, quantization, shard) + output
+
+
+def weight_bytes(
+    config: ModelConfig, itemsize: int, quantization: str | None, shard: Shard = WHOLE
+) -> int:
+    held_once = config.tied_embeddings and shard.size == 1
+    embedding = 0 if held_once else table_bytes(config, itemsize, quantization, config.vocab_size)
+    return read_bytes(config, itemsize, quantization, shard) + embedding
