@@ -1,19 +1,28 @@
-"""The Llama layer, which targets and draft heads are built from."""
+"""The decoder layer, which targets and draft heads are built from."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from srt.kernels.layout import TreeLayout
+from srt.kernels.quantized import HostMatrix, QuantizedMatrix
+from srt.kernels.quantizers import SCHEMES
 from srt.kernels.reference import Weight
 from srt.layers.attention.base import AttentionBackend
-from srt.layers.rotary import rotary_frequencies, rotation_table, stretch_like_llama3
-from srt.models.checkpoint import TensorSource
-from srt.models.config import ModelConfig
+from srt.layers.rotary import (
+    rotary_frequencies,
+    rotation_table,
+    stretch_like_llama3,
+    stretch_like_yarn,
+)
+from srt.models.checkpoint import MatrixSource, TensorSource, widen
+from srt.models.config import ModelConfig, YarnRopeScaling
 from srt.models.interface import LayerKV
+from srt.models.matrices import cut, stack
+from srt.models.shard import WHOLE, Shard
 
 # Matrices that read the same input are multiplied as one.
 STACKED_MATRICES = {
@@ -50,7 +59,17 @@ def matrix_shapes(config: ModelConfig) -> dict[str, tuple[int, int]]:
 
 def rotations_for(config: ModelConfig, positions: int) -> Tensor:
     frequencies = rotary_frequencies(config.head_size, config.rope_theta)
-    if scaling := config.rope_scaling:
+    if isinstance(scaling := config.rope_scaling, YarnRopeScaling):
+        frequencies = stretch_like_yarn(
+            frequencies,
+            scaling.factor,
+            scaling.beta_slow,
+            scaling.beta_fast,
+            scaling.original_max_position_embeddings,
+            scaling.truncate,
+        )
+        return rotation_table(frequencies, positions) * scaling.attention_factor
+    if scaling:
         frequencies = stretch_like_llama3(
             frequencies,
             scaling.factor,
@@ -65,13 +84,39 @@ def stack_matrices(
     config: ModelConfig, take: TensorSource, prefix: str, keys: Iterable[str] = STACKED_MATRICES
 ) -> dict[str, Tensor]:
     """A layer's matrices on the host, by their keys in STACKED_MATRICES."""
+    return {key: widen(_read_stacked(config, take, prefix, key, WHOLE)) for key in keys}
+
+
+def _read_stacked(
+    config: ModelConfig, take: MatrixSource, prefix: str, key: str, shard: Shard
+) -> HostMatrix:
     shapes = matrix_shapes(config)
+    return stack(
+        [
+            cut(take(f"{prefix}.{name}.weight", shapes[name]), *shard.cut(config, name))
+            for name in STACKED_MATRICES[key]
+        ]
+    )
 
-    def stacked(names: tuple[str, ...]) -> Tensor:
-        parts = [take(f"{prefix}.{name}.weight", shapes[name]) for name in names]
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
 
-    return {key: stacked(STACKED_MATRICES[key]) for key in keys}
+def read_variations(
+    config: ModelConfig, take: TensorSource, prefix: str, shard: Shard = WHOLE
+) -> dict[str, Tensor]:
+    """The vectors that some families add to a layer: the biases "qkv" and "out", and the gains
+    "q_norm" and "k_norm"."""
+    shapes, vectors = matrix_shapes(config), {}
+    for key, is_biased in (("qkv", config.qkv_bias), ("out", config.out_bias)):
+        if is_biased:
+            vectors[key] = torch.cat(
+                [
+                    take(f"{prefix}.{name}.bias", shapes[name][:1])[shard.cut(config, name)[0]]
+                    for name in STACKED_MATRICES[key]
+                ]
+            )
+    if config.qk_norm:
+        for key in ("q_norm", "k_norm"):
+            vectors[key] = take(f"{prefix}.self_attn.{key}.weight", (config.head_size,))
+    return vectors
 
 
 @dataclass(frozen=True)
@@ -82,6 +127,7 @@ class Parts:
     backend: AttentionBackend
     rotations: Tensor
     quantization: str | None
+    shard: Shard = WHOLE
 
     @classmethod
     def of(
@@ -90,13 +136,24 @@ class Parts:
         backend: AttentionBackend,
         positions: int,
         quantization: str | None,
+        shard: Shard = WHOLE,
     ) -> "Parts":
-        backend.check_heads(config.num_heads, config.num_kv_heads, config.head_size)
+        own = shard.config(config)
+        backend.check_heads(own.num_heads, own.num_kv_heads, own.head_size)
         rotations = rotations_for(config, positions).to(backend.ops.device)
-        return cls(config, backend, rotations, quantization)
+        return cls(config, backend, rotations, quantization, shard)
 
-    def pack(self, matrix: Tensor) -> Weight:
-        return self.backend.ops.pack_weight(matrix, self.quantization)
+    def pack(self, matrix: HostMatrix) -> Weight:
+        """A matrix that is already quantized is rounded again only to make it smaller."""
+        asked = self.quantization
+        if isinstance(matrix, QuantizedMatrix) and asked and matrix.bits > SCHEMES[asked].bits:
+            matrix = widen(matrix, torch.float16)
+        return self.backend.ops.pack_weight(matrix, asked)
+
+    def pack_table(self, matrix: HostMatrix) -> Weight:
+        """An embedding or an output matrix. Its errors go straight into the logits, so it is never
+        rounded below 8 bits."""
+        return self.backend.ops.pack_weight(matrix, self.quantization and "sym_int8")
 
     def vector(self, values: Tensor) -> Tensor:
         ops = self.backend.ops
@@ -116,37 +173,69 @@ class LayerBody:
 
     MATRICES = ("out", "gate_up", "down")
 
-    def __init__(self, parts: Parts, matrices: dict[str, Tensor], mlp_gain: Tensor) -> None:
+    def __init__(
+        self,
+        parts: Parts,
+        matrices: Mapping[str, HostMatrix],
+        mlp_gain: Tensor,
+        out_bias: Tensor | None = None,
+    ) -> None:
         self._parts = parts
         self._mlp_gain = mlp_gain
+        self._out_bias = out_bias
         self._out, self._gate_up, self._down = (parts.pack(matrices[key]) for key in self.MATRICES)
 
     def run(self, qkv: Tensor, residual: Tensor, layout: TreeLayout, kv: LayerKV) -> Stream:
-        backend = self._parts.backend
+        backend, add_up = self._parts.backend, self._parts.shard.add_up
         ops = backend.ops
         queries = ops.rope_store(qkv, self._parts.rotations, *kv, layout)
-        attended = ops.linear(backend.attend(queries, *kv, layout).flatten(1), self._out)
+        attended = add_up(ops.linear(backend.attend(queries, *kv, layout).flatten(1), self._out))
+        if self._out_bias is not None:
+            attended = ops.add_bias(attended, self._out_bias)
         normed, total = self._parts.norm(attended, self._mlp_gain, residual)
-        return Stream(
-            ops.linear(ops.silu_mul(ops.linear(normed, self._gate_up)), self._down), total
-        )
+        wide = ops.silu_mul(ops.linear(normed, self._gate_up))
+        return Stream(add_up(ops.linear(wide, self._down)), total)
 
 
 class Layer:
     def __init__(
-        self, parts: Parts, take: TensorSource, prefix: str, updates: Updates | None = None
+        self,
+        parts: Parts,
+        take: TensorSource,
+        prefix: str,
+        updates: Updates | None = None,
+        *,
+        take_matrix: MatrixSource | None = None,
+        window: int | None = None,
     ) -> None:
-        matrices = stack_matrices(parts.config, take, prefix)
+        """`take_matrix` is a `take` that leaves quantized matrices as they are."""
+        config, shard = parts.config, parts.shard
+        matrices = {
+            key: _read_stacked(config, take_matrix or take, prefix, key, shard)
+            for key in STACKED_MATRICES
+        }
         for key, (up, down) in (updates or {}).items():
-            matrices[key] = torch.addmm(matrices[key].float(), up.float(), down.float())
+            matrices[key] = torch.addmm(widen(matrices[key]).float(), up.float(), down.float())
+        variations = read_variations(config, take, prefix, shard)
+        self._vectors = {key: parts.vector(values) for key, values in variations.items()}
         self._parts = parts
+        self._window = window
         self._attention_gain = parts.gain(take, f"{prefix}.input_layernorm")
-        self._qkv = parts.pack(matrices["qkv"])
+        self._qkv = parts.pack(matrices.pop("qkv"))
         mlp_gain = parts.gain(take, f"{prefix}.post_attention_layernorm")
-        self._body = LayerBody(parts, matrices, mlp_gain)
+        self._body = LayerBody(parts, matrices, mlp_gain, self._vectors.get("out"))
 
     def run(self, stream: Stream, layout: TreeLayout, kv: LayerKV) -> tuple[Stream, Tensor]:
         """The stream after the layer, and the sum that entered it."""
-        normed, entering = self._parts.norm(stream.update, self._attention_gain, stream.total)
-        qkv = self._parts.backend.ops.linear(normed, self._qkv)
+        parts, vectors = self._parts, self._vectors
+        ops = parts.backend.ops
+        normed, entering = parts.norm(stream.update, self._attention_gain, stream.total)
+        qkv = ops.linear(normed, self._qkv)
+        if "qkv" in vectors:
+            qkv = ops.add_bias(qkv, vectors["qkv"])
+        if "q_norm" in vectors:
+            gains = (vectors["q_norm"], vectors["k_norm"])
+            qkv = ops.norm_heads(qkv, *gains, len(kv[0]), parts.config.norm_eps)
+        if self._window:
+            layout = replace(layout, window=self._window)
         return self._body.run(qkv, entering, layout, kv), entering

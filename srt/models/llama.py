@@ -1,6 +1,8 @@
-"""The Llama decoder, for every device."""
+"""The Llama decoder and its variations, for every device."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from time import monotonic
 
 from torch import Tensor
 
@@ -9,8 +11,12 @@ from srt.models.checkpoint import Checkpoint
 from srt.models.config import ModelConfig
 from srt.models.decoder_layer import Layer, Parts, Stream, Updates
 from srt.models.interface import Batch, LayerKV, ModelOutput
+from srt.models.shard import WHOLE, Shard
+
+logger = logging.getLogger(__name__)
 
 _EMBEDDING, _UNEMBEDDING = "model.embed_tokens.weight", "lm_head.weight"
+_SECONDS_BETWEEN_REPORTS = 3
 
 
 class Llama:
@@ -24,30 +30,49 @@ class Llama:
         feature_layers: Sequence[int] = (),
         most_tokens: int | None = None,
         updates: dict[int, Updates] | None = None,
+        shard: Shard = WHOLE,
     ) -> None:
         """Loads the checkpoint that `config` names.
 
+        quantization: a low-bit type, which each matrix is converted to as it is read
         feature_layers: `forward` also gives the stream that enters each of these layers;
             num_layers stands for the stream that leaves the last one
         most_tokens: give logits for no more than this many token ids
         updates: by layer
+        shard: the part to hold. `config` stays the whole model's, and `forward` gives the logits
+            of the shard's tokens alone
         """
         self.config = config
-        self._parts = parts = Parts.of(config, backend, positions, quantization)
+        self._parts = parts = Parts.of(config, backend, positions, quantization, shard)
         self._ops = backend.ops
         self._feature_layers = tuple(feature_layers)
-        checkpoint = Checkpoint(config.folder)
-        take, table = checkpoint.take, (config.vocab_size, config.hidden_size)
-
-        self.embedding = self._unembedding = parts.pack(take(_EMBEDDING, table)[:most_tokens])
+        checkpoint = Checkpoint.of(config)
+        self._load_tables(checkpoint, most_tokens)  # the largest tensors, while memory is empty
+        windows = config.windows or (None,) * config.num_layers
         self.layers = [
-            Layer(parts, take, f"model.layers.{index}", (updates or {}).get(index))
-            for index in range(config.num_layers)
+            Layer(
+                parts,
+                checkpoint.take,
+                f"model.layers.{index}",
+                (updates or {}).get(index),
+                take_matrix=checkpoint.take_matrix,
+                window=windows[index],
+            )
+            for index in _layers_with_progress(config, quantization)
         ]
-        self._final_gain = parts.gain(take, "model.norm")
-        if not _is_tied(config, checkpoint):
-            self._unembedding = parts.pack(take(_UNEMBEDDING, table)[:most_tokens])
+        self._final_gain = parts.gain(checkpoint.take, "model.norm")
         checkpoint.check_all_taken()
+
+    def _load_tables(self, checkpoint: Checkpoint, most_tokens: int | None) -> None:
+        config, parts = self.config, self._parts
+        shape, is_tied = (config.vocab_size, config.hidden_size), _is_tied(config, checkpoint)
+        table = checkpoint.take_matrix(_EMBEDDING, shape)[:most_tokens]
+        self.embedding = self._unembedding = parts.pack_table(table)
+        if not is_tied:
+            del table
+            table = checkpoint.take_matrix(_UNEMBEDDING, shape)[:most_tokens]
+        if not is_tied or parts.shard.size > 1:
+            self._unembedding = parts.pack_table(table[parts.shard.vocabulary(config)])
 
     def forward(self, batch: Batch, kv: Sequence[LayerKV]) -> ModelOutput:
         stream, features = self.embed(batch.token_ids), {}
@@ -69,18 +94,30 @@ class Llama:
 
 def read_embedding(config: ModelConfig) -> Tensor:
     """On the host, like the next two. Draft heads borrow them."""
-    return Checkpoint(config.folder).take(_EMBEDDING, (config.vocab_size, config.hidden_size))
+    return Checkpoint.of(config).take(_EMBEDDING, (config.vocab_size, config.hidden_size))
 
 
 def read_unembedding(config: ModelConfig) -> Tensor:
-    checkpoint = Checkpoint(config.folder)
+    checkpoint = Checkpoint.of(config)
     name = _EMBEDDING if _is_tied(config, checkpoint) else _UNEMBEDDING
     return checkpoint.take(name, (config.vocab_size, config.hidden_size))
 
 
 def read_final_gain(config: ModelConfig) -> Tensor:
-    return Checkpoint(config.folder).take("model.norm.weight", (config.hidden_size,))
+    return Checkpoint.of(config).take("model.norm.weight", (config.hidden_size,))
 
 
 def _is_tied(config: ModelConfig, checkpoint: Checkpoint) -> bool:
     return config.tied_embeddings and _UNEMBEDDING not in checkpoint
+
+
+def _layers_with_progress(config: ModelConfig, quantization: str | None) -> Iterator[int]:
+    started = reported = monotonic()
+    doing = (
+        f"Converting {config.name} to {quantization}" if quantization else f"Loading {config.name}"
+    )
+    for done in range(config.num_layers):
+        if done and (now := monotonic()) - reported >= _SECONDS_BETWEEN_REPORTS:
+            reported, left = now, (now - started) / done * (config.num_layers - done)
+            logger.info("%s: %d of %d layers, %.0f s to go", doing, done, config.num_layers, left)
+        yield done

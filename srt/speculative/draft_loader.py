@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from srt.errors import LaunchError
 from srt.layers.attention.base import AttentionBackend
 from srt.models.config import ModelConfig
 from srt.models.decoder_layer import Parts
@@ -13,6 +12,7 @@ from srt.models.heads.graft import GraftedHead
 from srt.models.heads.weights import read_head_weights, read_token_map
 from srt.models.interface import Model
 from srt.models.llama import Llama
+from srt.models.precision import choose_precision
 from srt.speculative.draft_source import DraftSource
 
 
@@ -26,14 +26,11 @@ class DraftLoader:
         quantization: str | None,
     ) -> None:
         """`quantization` is the flag's value; with none, the backend's fastest form is used."""
-        offered = backend.ops.quantizations
-        if quantization not in (None, "unquant", *offered):
-            raise LaunchError(
-                f"--speculative-draft-model-quantization {quantization} is not available with "
-                f"this backend. Choose from {', '.join((*offered, 'unquant'))}."
-            )
+        asked = quantization or next(iter(backend.ops.quantizations), None)
+        flag = "--speculative-draft-model-quantization"
+        self._low_bit = choose_precision(flag, None if asked == "unquant" else asked, source.model)
         self.source = source
-        self.quantization = quantization or next(iter(offered), "unquant")
+        self.quantization = asked or "unquant"
         self._backend = backend
         self._positions = positions
         self._token_map = read_token_map(Path(path), target) if (path := source.token_map) else None
@@ -51,7 +48,7 @@ class DraftLoader:
     def build(self, weights: Tensors, target: Llama) -> Model:
         head, most_tokens = self.source.head, target.config.vocab_size
         common = (self.source.model, self._backend, self._positions)
-        quantization = None if self.quantization == "unquant" else self.quantization
+        quantization = self._low_bit
         if head is None:
             return Llama(*common, quantization=quantization, most_tokens=most_tokens)
         if isinstance(head, GraftConfig):

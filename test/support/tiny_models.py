@@ -1,4 +1,4 @@
-"""Small random Llama checkpoints, written by transformers, each with a tokenizer.
+"""Small random checkpoints, written by transformers, each with a tokenizer.
 
     target = write_model(tmp_path / "target", num_key_value_heads=1)
     draft = write_blurred_copy(target, tmp_path / "draft")
@@ -12,7 +12,7 @@ import string
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -37,14 +37,18 @@ DEFAULTS = {
 }
 
 
-def write_model(folder, *, seed=0, dtype=torch.float32, max_shard_size="1GB", **config):
-    """Returns `folder`. `config` overrides `DEFAULTS`, and takes any setting of LlamaConfig."""
-    model = AutoModelForCausalLM.from_config(LlamaConfig(**{**DEFAULTS, **config}))
+def write_model(
+    folder, *, family="llama", seed=0, dtype=torch.float32, max_shard_size="1GB", **config
+):
+    """Returns `folder`. `config` overrides `DEFAULTS`, and takes any setting of the family's."""
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **DEFAULTS | config))
     generator = torch.Generator().manual_seed(seed)
     # Transformers' own initial weights give flat attention and flat logits, which hide mistakes.
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
-        if weight.dim() == 1:
+        if name.endswith(".bias"):
+            weight.data = 0.5 * noise
+        elif weight.dim() == 1:
             weight.data = 1 + 0.2 * noise
         else:
             gain = 2.5 if "embed_tokens" in name or "lm_head" in name else 1.5

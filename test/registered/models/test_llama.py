@@ -33,6 +33,8 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,  # some waves are kept, some blended, some slowed
 }
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0}
+YARN |= {"original_max_position_embeddings": 128}
 VARIANTS = {
     "grouped heads, untied": {},
     "one KV head": {"num_key_value_heads": 1},
@@ -42,6 +44,16 @@ VARIANTS = {
     "sharded": {"max_shard_size": "100KB"},
     "stored in bfloat16": {"dtype": torch.bfloat16},
     "odd sizes": {"hidden_size": 68, "intermediate_size": 77, "head_dim": 96, "rms_norm_eps": 0.01},
+    "biases": {"attention_bias": True},
+    "Mistral": {"family": "mistral", "sliding_window": None},
+    "Qwen2": {"family": "qwen2", "tie_word_embeddings": True},
+    "Qwen2 with YaRN": {"family": "qwen2", "rope_parameters": YARN},
+    "Qwen3": {"family": "qwen3", "head_dim": 128, "rms_norm_eps": 0.01},
+    "Qwen3 with everything": {
+        "family": "qwen3",
+        "attention_bias": True,
+        "rope_parameters": YARN | {"attention_factor": 0.9, "beta_fast": 8.0, "truncate": False},
+    },
 }
 
 

@@ -1,0 +1,1 @@
+"""Quantized checkpoints. Each format is unpacked to `QuantizedMatrix`, with no new rounding."""

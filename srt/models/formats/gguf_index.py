@@ -1,0 +1,33 @@
+"""Where a GGUF model's tensors lie. Parsing a header takes seconds, so it is done only once."""
+
+from pathlib import Path
+
+import msgspec
+
+from srt.errors import LaunchError
+
+INDEX_FILE = "gguf-index.json"
+INDEX_VERSION = 1  # of the whole folder, whose name it is part of
+
+FLOAT_TYPES = ("F32", "F16", "BF16")
+EXACT_TYPES = {"Q4_0": 4, "Q4_1": 4, "Q4_K": 4, "Q8_0": 8}  # whose codes are kept, and their bits
+
+
+class GgufTensor(msgspec.Struct, frozen=True):
+    file: str
+    type: str
+    shape: tuple[int, ...]  # in PyTorch's order
+    offset: int
+    size: int  # in bytes
+    # Not 0 if neighbouring rows of each head are RoPE's pairs. Ours lie half a head apart.
+    interleaved_head_size: int = 0
+
+
+def read_index(folder: Path) -> dict[str, GgufTensor] | None:
+    """By transformers' names. None unless the folder stands for a GGUF model."""
+    if not (path := folder / INDEX_FILE).exists():
+        return None
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=dict[str, GgufTensor])
+    except (OSError, msgspec.DecodeError) as error:
+        raise LaunchError(f"Cannot read {path}: {error}. Delete {folder}.") from error
