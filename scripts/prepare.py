@@ -34,6 +34,7 @@ def prepare_server(environment: Environment, flags: list[str]) -> list[str]:
     """Install what these flags call for, and return the command that serves."""
     parser = argparse.ArgumentParser(prog="scripts/serve", add_help=False)
     parser.add_argument("--model-path", "--model")
+    parser.add_argument("--config")
     parser.add_argument("--device", type=str.lower, choices=hardware.DEVICES)
     parser.add_argument("--attention-backend", type=str.lower)
     args, _ = parser.parse_known_args(flags)
@@ -50,7 +51,7 @@ def prepare_server(environment: Environment, flags: list[str]) -> list[str]:
         elif backend is None and device == "xpu" and not build_sycl_kernels(environment):
             say("WARNING: the SYCL kernels were not built, so the server falls back to triton.")
 
-    if args.model_path is None:
+    if args.model_path is None and args.config is None:
         # These go first, so that the user's own --speculative-algorithm wins.
         flags = ["--model-path", DEFAULT_MODEL, "--speculative-algorithm", "EAGLE", *flags]
     return [str(environment.folder / "bin" / "launch_server"), *flags]

@@ -1,14 +1,24 @@
 """Turns a command line into checked ServerArgs. Nothing heavy is imported, so errors are quick."""
 
 import argparse
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn
 
 import msgspec
 
+from srt.config_file import read_config
 from srt.errors import LaunchError
 from srt.flag_values import COUNT, INDEX, MAX_COUNT, checked, choice, integer, only, quantization
 from srt.foreign_flags import refuse_foreign_flags
+from srt.ignored_flags import (
+    FOREIGN_BACKENDS,
+    add_ignored_flags,
+    drop_ignored_values,
+    warn_of_ignored_flags,
+)
 from srt.layers.attention import BACKENDS
+from srt.options import option_words
 from srt.server_args import LOW_BIT_TYPES, ServerArgs
 from srt.speculative_flags import add_speculative_flags, resolve_speculative_flags
 
@@ -19,13 +29,12 @@ _DTYPE_ALIASES = {
     "float": "float32",
     "fp32": "float32",
 }
+_FOREIGN_BACKENDS = {name: name for name in FOREIGN_BACKENDS}
 _TOOL_CALL_PARSERS = choice("hermes", "llama3", aliases={"qwen": "hermes", "qwen25": "hermes"})
 # SGLang's flags of which we implement one value.
 _FIXED_FLAGS: dict[tuple[str, ...], float | str] = {
-    ("--page-size",): 1,
     ("--pp-size", "--pipeline-parallel-size"): 1,
     ("--kv-cache-dtype",): "auto",
-    ("--schedule-policy",): "fcfs",
     ("--cuda-graph-backend-prefill",): "disabled",
     ("--speculative-accept-threshold-single",): 1.0,
     ("--speculative-accept-threshold-acc",): 1.0,
@@ -37,23 +46,60 @@ _ALWAYS_ON_FLAGS = ("--disable-overlap-schedule", "--enable-cache-report")
 
 
 def parse_flags(argv: list[str]) -> ServerArgs:
+    parser, ignored_parser = parsers = _parser(), _ignored_parser()
+    argv = _with_config(argv, parsers)
     refuse_foreign_flags(argv)
-    namespace, unknown = _parser().parse_known_args(argv)
+    ignored, argv = ignored_parser.parse_known_args(argv)
+    namespace, unknown = parser.parse_known_args(argv)
     if unknown:
         names = [word.partition("=")[0] for word in unknown if word.startswith("--")]
         raise LaunchError(f"Not supported: {' '.join(names or unknown)}. --help lists the flags.")
     given = vars(namespace)
     if not given.get("model_path"):
         raise LaunchError("--model-path is required: a model's folder, or its hub name.")
+    warn_of_ignored_flags(vars(ignored))
+    drop_ignored_values(given)
     _resolve_low_bit(given)
     _resolve_graph_flags(given)
     resolve_speculative_flags(given)
     return ServerArgs(**{name: given[name] for name in ServerArgs.__struct_fields__ & given.keys()})
 
 
+def parse_options(options: Mapping[str, Any]) -> ServerArgs:
+    """The flags as keywords: `{"tp_size": 2}` is `--tp-size 2`."""
+    parsers = _parser(), _ignored_parser()
+    return parse_flags([word for item in options.items() for word in option_words(*item, parsers)])
+
+
+def _with_config(argv: list[str], parsers: tuple[argparse.ArgumentParser, ...]) -> list[str]:
+    """Puts the files' flags first, so that the command line wins."""
+    finder = _Parser(add_help=False)
+    finder.add_argument("--config", type=Path, action="append", default=[])
+    found, argv = finder.parse_known_args(argv)
+    words = []
+    for path in found.config:
+        for name, value, place in read_config(path):
+            try:
+                if name == "config":
+                    raise LaunchError("one config file cannot name another.")
+                entry = option_words(name, value, parsers)
+                parsers[0].parse_known_args(entry)  # to tell a bad value's line
+            except LaunchError as error:
+                raise LaunchError(f"{place}: {error}") from error
+            words += entry
+    return words + argv
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise LaunchError(message.removeprefix("argument "))
+
+
+def _ignored_parser() -> _Parser:
+    """These stand apart, or they would make --tokenizer and other prefixes ambiguous."""
+    parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    add_ignored_flags(parser)
+    return parser
 
 
 def _parser() -> _Parser:
@@ -64,6 +110,7 @@ def _parser() -> _Parser:
         description="Serve a model over the OpenAI API. Any unique prefix of a flag works.",
         argument_default=argparse.SUPPRESS,
     )
+    parser.add_argument("--config", metavar="FILE", help="flags in YAML; the command line wins")
 
     add = parser.add_argument_group("model").add_argument
     add("--model-path", "--model", metavar="MODEL", help="a folder or a hub name")
@@ -85,9 +132,16 @@ def _parser() -> _Parser:
     add("--log-level", **choice("debug", "info", "warning", "error", "critical"))
     add("--enable-metrics", action="store_true", help="serve /metrics for Prometheus")
     add("--stream-interval", **COUNT, help="fewest tokens in a streamed chunk; default: 1")
+    add("--incremental-streaming-output", action="store_true", help="/generate streams deltas")
     add("--sampling-defaults", **choice("model", "openai"), help="for chat; default: model")
-    add("--api-key", metavar="KEY", help="clients must send `Authorization: Bearer KEY`")
+    add(
+        "--api-key",
+        type=_api_key,
+        metavar="KEY",
+        help="clients must send `Authorization: Bearer KEY`",
+    )
     add("--watchdog-timeout", type=_seconds, metavar="SECONDS", help="for a step; default: 300")
+    add("--shutdown-timeout", type=_delay, metavar="SECONDS", help="after SIGTERM; default: 25")
 
     add = parser.add_argument_group("chat").add_argument
     add("--chat-template", metavar="FILE", help="default: the tokenizer's")
@@ -111,7 +165,11 @@ def _parser() -> _Parser:
     add("--dist-init-addr", "--nccl-init-addr", metavar="HOST:PORT", help="an address of node 0")
 
     add = parser.add_argument_group("kernels and graphs").add_argument
-    add("--attention-backend", **choice(*BACKENDS), help="default: the device's own")
+    add(
+        "--attention-backend",
+        **choice(*BACKENDS, aliases=_FOREIGN_BACKENDS),
+        help="default: the device's own",
+    )
     add("--enable-deterministic-inference", action="store_true", help="batch-invariant GPU results")
     add("--cuda-graph-backend-decode", **choice("full", "disabled"), help="default: full")
     add("--disable-cuda-graph", action="store_true", help="the same as the backend `disabled`")
@@ -121,6 +179,13 @@ def _parser() -> _Parser:
     add_speculative_flags(parser)
 
     add = parser.add_argument_group("accepted so that SGLang's command lines work").add_argument
+    add("--cuda-graph-bs", **COUNT, nargs="+", help="ignored")
+    add("--page-size", **COUNT, help="always 1")
+    add(
+        "--schedule-policy",
+        **choice("fcfs", "lpm", "lof", "dfs-weight", "random"),
+        help="always fcfs",
+    )
     for names, value in _FIXED_FLAGS.items():
         add(*names, type=only(value), metavar=str(value))
     for name in _ALWAYS_ON_FLAGS:
@@ -130,7 +195,15 @@ def _parser() -> _Parser:
 
 _fraction = checked(float, lambda value: 0 < value <= 1, "a number above 0 and at most 1")
 _seconds = checked(float, lambda value: 0 < value <= MAX_COUNT, "a number of seconds above 0")
+_delay = checked(float, lambda value: 0 <= value <= MAX_COUNT, "a number of seconds")
 _chunk_size = checked(int, lambda size: size == -1 or 0 < size <= MAX_COUNT, "a size, or -1")
+
+
+def _api_key(text: str) -> str:
+    """An empty key is usually an unset variable, and must not leave the server open."""
+    if not text or not all("!" <= character <= "~" for character in text):
+        raise argparse.ArgumentTypeError("give one or more ASCII characters, with no spaces.")
+    return text
 
 
 def _resolve_low_bit(given: dict[str, Any]) -> None:

@@ -24,9 +24,11 @@ class ServerArgs(msgspec.Struct, frozen=True, kw_only=True):
     log_level: str = "info"
     enable_metrics: bool = False
     stream_interval: int = 1
+    incremental_streaming_output: bool = False  # /generate's events hold only what is new
     sampling_defaults: str = "model"  # model, openai
     api_key: str | None = None  # a secret: keep it out of logs and replies
     watchdog_timeout: float = 300  # seconds that a step may take
+    shutdown_timeout: float = 25  # seconds that open requests get after SIGTERM
 
     chat_template: str | None = None  # a file, or a template's name
     tool_call_parser: str | None = None  # hermes, llama3

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from srt import cli
+from srt import cli, ignored_flags
 from srt.entrypoints.port import claim_port, open_port
 from srt.errors import LaunchError
 from srt.flags import parse_flags
@@ -127,9 +127,11 @@ def test_accepted(line, fields):
         ("--pp 2", "--pp-size"),
         ("--quantization fp8", "sym_int8, sym_int4, asym_int4, awq"),
         ("--quantization awq --load-in-low-bit sym_int4", "contradicts"),
-        ("--page-size 64", "--page-size"),
+        ("--page-size 0", "--page-size"),
+        ("--api-key ''", "--api-key"),
+        ("--log-requests-level", "--log-requests-level: expected one argument"),
         ("--speculative-accept-threshold-single 0.9", "--speculative-accept-threshold-single"),
-        ("--attention-backend fa3", "torch_native"),
+        ("--attention-backend fast", "torch_native"),
         ("--dtype int8", "--dtype"),
         ("--port 65536", "--port"),
         ("--mem-fraction-static nan", "--mem-fraction-static"),
@@ -189,6 +191,16 @@ def test_ngram_flags_and_other_servers_spellings(line, fields):
     assert parse(line) == ServerArgs(model_path="m", **named)
 
 
+def test_sglangs_tuning_flags_are_ignored_aloud(caplog):
+    flags = ["--enable-torch-compile", "--sampling-backend=pytorch", "--cuda-graph-bs 1 2"]
+    flags += ["--page-size 64", "--schedule-policy lpm", "--attention-backend fa3"]
+    assert parse(f"{' '.join(flags)} --tokenizer t") == ServerArgs(
+        model_path="m", tokenizer_path="t"
+    )
+    named = [re.match(r"Ignoring (--[a-z-]+)", message)[1] for message in caplog.messages]
+    assert named == [re.match(r"[a-z-]+", flag)[0] for flag in flags]
+
+
 def test_another_servers_method_replaces_a_default_algorithm_aloud(caplog):
     assert parse(f"{EAGLE} {vllm(model='ngram')}").speculative_algorithm == "NGRAM"
     assert "Using NGRAM, not --speculative-algorithm EAGLE" in caplog.text
@@ -217,7 +229,8 @@ def test_every_flag_is_in_the_manual(capsys):
     flags = set(re.findall(r"(?:^  |, )(--[a-z-]+)", capsys.readouterr().out, re.MULTILINE))
     manual = (Path(__file__).parents[3] / "docs" / "flags.md").read_text()
     assert "--speculative-eagle-topk" in flags
-    assert flags - {"--help"} <= set(re.findall(r"--[a-z-]+", manual))
+    flags |= set(re.findall(r'"(--[a-z0-9-]+)":', Path(ignored_flags.__file__).read_text()))
+    assert flags - {"--help"} <= set(re.findall(r"--[a-z0-9-]+", manual))
 
 
 def test_alula_names_its_commands(capsys):
