@@ -68,7 +68,8 @@ class SplitModel:
 
 def follow(runner: ModelRunner) -> NoReturn:
     """All that a rank other than 0 does."""
-    assert isinstance(model := runner.model, SplitModel)
+    model = runner.model
+    assert isinstance(model, SplitModel)
     with torch.inference_mode():
         while True:
             runner.forward(model.receive())

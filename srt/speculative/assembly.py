@@ -7,6 +7,8 @@ from time import perf_counter
 
 import torch
 
+from srt.distributed.ranks import ALONE, Ranks
+from srt.distributed.split_model import SplitModel
 from srt.errors import LaunchError
 from srt.layers.attention.base import AttentionBackend
 from srt.model_executor.device import Device
@@ -18,6 +20,7 @@ from srt.models.heads.base import Tensors
 from srt.models.heads.configs import HeadConfig
 from srt.models.interface import Model
 from srt.models.llama import Llama
+from srt.models.precision import target_precision
 from srt.sampling.sampler import Sampler
 from srt.server_args import ServerArgs
 from srt.speculative.draft_loader import DraftLoader
@@ -63,13 +66,15 @@ class Assembly:
     device: Device
     backend: AttentionBackend
     context_length: int
+    ranks: Ranks = ALONE
 
     def build(self, target: ModelConfig, draft: DraftSource | None) -> Assembled:
+        """Every rank calls this. With no speculation it runs no pass, which only rank 0 may."""
         ops = self.backend.ops
-        sampler, slot_sizes = Sampler(ops, self.device), kv_slot_sizes(target, ops.dtype)
+        sampler = Sampler(ops, self.device)
+        slot_sizes = kv_slot_sizes(self.ranks.shard.config(target), ops.dtype)
         if draft is None:
-            model = Llama(target, self.backend, self._positions)
-            runner = self._runner(model, self._num_slots(slot_sizes))
+            runner = self._runner(self.ranks.join(self._load(target)), self._num_slots(slot_sizes))
             plain = self.args.speculative_algorithm is None
             speculation = Speculation() if plain else self._planned_tree(runner, None, "")
             return Assembled(Decoder(runner, sampler, speculation))
@@ -77,14 +82,14 @@ class Assembly:
         loader = self._loader(draft, target)
         weights = loader.read_weights()
         feature_layers = draft.head.feature_layers if draft.head else ()
-        model = Llama(target, self.backend, self._positions, feature_layers=feature_layers)
+        model = self._load(target, feature_layers)
         draft_model = loader.build(weights, model)
         del weights
 
         width = len(feature_layers) * target.hidden_size
         slot_sizes += [*kv_slot_sizes(draft.model, ops.dtype), width * feature_dtype(ops).itemsize]
         num_slots = self._num_slots(slot_sizes)
-        runner = self._runner(model, num_slots)
+        runner = self._runner(self.ranks.join(model), num_slots)
         features = FeatureStore(self.device, ops, num_slots, width) if width else None
         drafter = ModelDrafter(self._runner(draft_model, num_slots), features)
         speculation = self._with_model(runner, drafter, draft.head_folder or draft.model.name)
@@ -108,9 +113,19 @@ class Assembly:
         steps = max(self.args.speculative_num_steps or 0, MOST_DRAFTS)
         return max(self.context_length + steps, MOST_MEASURED_ROWS)
 
+    def _load(self, target: ModelConfig, feature_layers: tuple[int, ...] = ()) -> Llama:
+        return Llama(
+            *(target, self.backend, self._positions),
+            quantization=target_precision(self.args, target),
+            feature_layers=feature_layers,
+            shard=self.ranks.shard,
+        )
+
     def _num_slots(self, slot_sizes: list[int]) -> int:
         most_useful = self.args.max_running_requests * self._positions
-        return choose_num_slots(self.args, self.device, slot_sizes, most_useful)
+        return self.ranks.agree_on_slots(
+            lambda: choose_num_slots(self.args, self.device, slot_sizes, most_useful)
+        )
 
     def _loader(self, draft: DraftSource, target: ModelConfig) -> DraftLoader:
         quantization = self.args.speculative_draft_model_quantization
@@ -135,6 +150,8 @@ class Assembly:
             raise LaunchError(
                 f"A KV pool of {num_slots} tokens does not fit in memory. Lower --max-total-tokens."
             ) from error
+        if isinstance(model, SplitModel):  # a recording cannot hold its collectives
+            return runner
         if self.backend.replayable and self.device.has_graphs and not self.args.disable_cuda_graph:
             most_running = self.args.max_running_requests
             max_requests = min(self.args.cuda_graph_max_bs or most_running, most_running)
