@@ -47,7 +47,8 @@ def quantize(weight: Tensor, quantization: str) -> QuantizedMatrix:
     groups = F.pad(weight.float(), (0, -inputs % size)).unflatten(1, (-1, size))
     zeros = None
     if bits == 8:
-        scales = (groups.abs().amax(-1, keepdim=True) / 127).half()
+        steps = groups.abs().amax(-1, keepdim=True) / 127
+        scales = (steps * (1 + 2**-10) + 2**-25).half()  # float16 must not round it down
     elif has_zeros:
         scales, zeros = _fit_scales_and_zeros(groups)
     else:

@@ -16,6 +16,25 @@ every_dtype = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16], ids=["float32", "bfloat16", "float16"]
 )
 
+# (rows, inputs, outputs): every height of tile, and both sides of each edge of a panel or block.
+PRODUCTS = [
+    *((rows, 67, 35) for rows in range(1, 32)),
+    *((3, inputs, 9) for inputs in (1, 2, 15, 16, 17, 31, 32, 33, 63, 64, 65, 129)),
+    *((2, 40, outputs) for outputs in (1, 7, 8, 15, 16, 17, 31, 32, 33, 2111)),
+    *((rows, 2049, 37) for rows in (1, 30, 31, 60, 61)),
+    (59, 4096, 33),
+    (60, 4099, 70),
+    (131, 8231, 5),
+    (7, 40001, 3),
+]
+
+
+def assert_product(actual, x, weight):
+    """Float32 rounding is allowed, and is far less than any one term."""
+    x, weight = x.double(), weight.double()
+    assert actual.shape == (len(x), len(weight))
+    assert ((actual - x @ weight.T).abs() <= 1e-6 * (x.abs() @ weight.abs().T)).all(), x.shape
+
 
 def cpu_ops(isa, dtype=torch.float32):
     with mock.patch.dict(os.environ, {ISA_VARIABLE: isa}):

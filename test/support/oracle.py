@@ -41,6 +41,7 @@ def naive_attention(case):
     num_kv_heads, _, head_size = keys.shape
     result = np.zeros_like(queries)
     for row, slots in enumerate(visible_slots(case.layout)):
+        slots = slots[-(case.layout.window or 0) :]
         grouped = queries[row].reshape(num_kv_heads, -1, head_size)
         weights = np.exp(np.einsum("hgd,hkd->hgk", grouped, keys[:, slots]) / head_size**0.5)
         weights /= weights.sum(-1, keepdims=True)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from math import ceil
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ from srt.kernels.cpu import load_native_module
 from srt.kernels.cpu.memory import TapeMemory, WeightArena
 from srt.kernels.device_graphs import Result
 from srt.kernels.layout import TreeLayout
+from srt.kernels.quantized import HostMatrix, QuantizedMatrix
+from srt.kernels.quantizers import scheme_named
 from srt.kernels.reference import Ops
 
 
@@ -20,6 +23,14 @@ class PackedWeight(NamedTuple):
     panels: Tensor  # csrc/kernels.h describes the layout
     outputs: int
     inputs: int
+
+
+class QuantizedWeight(NamedTuple):
+    panels: Tensor  # csrc/quantized.cpp describes the layout
+    outputs: int
+    inputs: int
+    format: Any  # the native module's
+    order: Tensor | None
 
 
 @cache
@@ -43,7 +54,7 @@ def threads_for_pytorch() -> Iterator[None]:
 
 
 class CpuOps(Ops):
-    quantizations = ("sym_int8",)
+    quantizations = ("sym_int8", "sym_int4", "asym_int4")
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
@@ -70,22 +81,58 @@ class CpuOps(Ops):
 
         return replay
 
-    def pack_weight(self, weight: Tensor, quantization: str | None = None) -> PackedWeight:
-        quantized = quantization is not None
-        shape = self.native.panels_shape(*weight.shape, quantized)
-        panels = self._arena.allocate(shape, torch.int8 if quantized else self.dtype)
-        source = weight if quantized and weight.itemsize <= 4 else weight.to(self.dtype)
-        _call(self._kernels.pack, source.contiguous(), panels)
-        return PackedWeight(panels, *weight.shape)
+    def pack_weight(
+        self, weight: HostMatrix, quantization: str | None = None
+    ) -> PackedWeight | QuantizedWeight:
+        if isinstance(weight, QuantizedMatrix):
+            format = self.native.Format(weight.bits, weight.group_size, weight.zeros is not None)
+            columns, order = weight.codes.shape[1], weight.order
+        elif quantization is not None:
+            format, columns, order = self._format_of(quantization), weight.shape[1], None
+        else:
+            panels = self._arena.allocate(self.native.panels_shape(*weight.shape), self.dtype)
+            _call(self._kernels.pack, weight.to(self.dtype).contiguous(), panels)
+            return PackedWeight(panels, *weight.shape)
 
-    def embed(self, token_ids: Tensor, weight: PackedWeight) -> Tensor:
-        out = self._empty(token_ids.shape[0], weight.inputs)
-        _call(self._kernels.embed, token_ids, *weight, out)
+        outputs, inputs = weight.shape
+        panels = unfilled = self._arena.allocate(format.panels_shape(outputs, columns), torch.uint8)
+        for slab in self._quantized_slabs(weight, quantization):
+            count = format.panels_shape(*slab.codes.shape)[0]
+            _call(self._kernels.pack_codes, format, *slab.stored_parts(), unfilled[:count])
+            unfilled = unfilled[count:]
+        order = None if order is None else order.clone(memory_format=torch.contiguous_format)
+        return QuantizedWeight(panels, outputs, inputs, format, order)
+
+    def quantize(self, weight: Tensor, quantization: str) -> QuantizedMatrix:
+        bits, size, has_zeros = scheme_named(quantization)
+        outputs, inputs = weight.shape
+        scales = torch.empty(outputs, ceil(inputs / size), dtype=torch.float16)
+        zeros = torch.empty_like(scales) if has_zeros else None
+        codes = torch.empty(outputs, scales.shape[1] * size, dtype=torch.uint8)
+        source = (weight if weight.itemsize in (2, 4) else weight.float()).contiguous()
+        _call(self._kernels.quantize, source, self._format_of(quantization), codes, scales, zeros)
+        return QuantizedMatrix(codes[:, :inputs], scales, zeros, bits, size)
+
+    def _format_of(self, quantization: str) -> Any:
+        """Without VNNI, sym_int8 uses 7 of its bits: csrc/quantized.cpp says why."""
+        bits, size, has_zeros = scheme_named(quantization)
+        return self.native.Format(min(bits, self.native.FAST_BYTE_BITS), size, has_zeros)
+
+    def embed(self, token_ids: Tensor, weight: PackedWeight | QuantizedWeight) -> Tensor:
+        out, kernels = self._empty(token_ids.shape[0], weight.inputs), self._kernels
+        kernel = kernels.embed if isinstance(weight, PackedWeight) else kernels.quantized_embed
+        _call(kernel, token_ids, *weight, out)
         return out
 
-    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        out = self._empty(x.shape[0], weight.outputs)
-        _call(self._kernels.linear, x, *weight, out)
+    def linear(self, x: Tensor, weight: PackedWeight | QuantizedWeight) -> Tensor:
+        out, kernels = self._empty(x.shape[0], weight.outputs), self._kernels
+        kernel = kernels.linear if isinstance(weight, PackedWeight) else kernels.quantized_linear
+        _call(kernel, x, *weight, out)
+        return out
+
+    def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
+        out = self._empty(*x.shape)
+        _call(self._kernels.add_bias, x, bias, out)
         return out
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
@@ -106,6 +153,13 @@ class CpuOps(Ops):
         _call(self._kernels.rms_norm, total, gain, eps, normed)
         return normed, total
 
+    def norm_heads(
+        self, qkv: Tensor, query_gain: Tensor, key_gain: Tensor, kv_heads: int, eps: float
+    ) -> Tensor:
+        out = self._empty(*qkv.shape)
+        _call(self._kernels.norm_heads, qkv, query_gain, key_gain, kv_heads, eps, out)
+        return out
+
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         out = self._empty(gate_up.shape[0], gate_up.shape[1] // 2)
         _call(self._kernels.silu_mul, gate_up, out)
@@ -125,7 +179,7 @@ class CpuOps(Ops):
         out = self._empty(*flat.shape)
         rows = (layout.positions, layout.branch_slots, layout.row_starts)
         trunks = (layout.trunk_starts, layout.trunk_slots)
-        _call(self._kernels.attend, flat, keys, values, *rows, *trunks, out)
+        _call(self._kernels.attend, flat, keys, values, *rows, *trunks, layout.window, out)
         return out.view_as(queries)
 
     def top_tokens(self, logits: Tensor, count: int, temperature: float) -> tuple[Tensor, Tensor]:

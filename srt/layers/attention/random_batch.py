@@ -1,10 +1,10 @@
 """Seeded random batches with every awkward feature that TreeLayout allows, to check kernels on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -64,6 +64,7 @@ def random_attention_case(
     heads: HeadShape,
     requests: Sequence[RequestShape],
     padding_rows: int = 0,
+    window: int | None = None,
 ) -> AttentionCase:
     """On `ops`' device and in its dtypes. Slots are scattered, and hold NaN if no row sees them."""
     num_slots = 1 + sum(map(sum, requests)) + _UNSEEN_SLOTS
@@ -77,7 +78,7 @@ def random_attention_case(
         queries.to(ops.device, ops.activation_dtype),
         keys.to(ops.device, ops.dtype),
         values.to(ops.device, ops.dtype),
-        move_layout(layout, ops.device),
+        move_layout(replace(layout, window=window), ops.device),
     )
 
 
@@ -87,8 +88,8 @@ def random_tensor(rng: Random, *shape: int) -> Tensor:
 
 
 def move_layout(layout: TreeLayout, device: torch.device) -> TreeLayout:
-    tensors = {name: value.to(device) for name, value in vars(layout).items() if name != "max_rows"}
-    return TreeLayout(**tensors, max_rows=layout.max_rows)
+    fields: dict[str, Any] = vars(layout)
+    return replace(layout, **{n: v.to(device) for n, v in fields.items() if torch.is_tensor(v)})
 
 
 def _random_layout(

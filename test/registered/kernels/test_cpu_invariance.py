@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from srt.kernels.layout import TreeLayout
+from srt.kernels.quantizers import SCHEMES
 from srt.layers.attention.random_batch import HeadShape, RequestShape, random_attention_case
 from support.ci_register import register_cpu_ci, run_file
 from support.cpu_ops import cpu_ops, every_dtype, every_isa, normal
@@ -20,19 +21,20 @@ HEADS = HeadShape(6, 2, 64)
 REQUESTS = [RequestShape(0, 90), RequestShape(59, 1, 40), RequestShape(250, 3, 12)]
 
 
-def chain_layout(length, rows):
+def chain_layout(length, rows, window=None):
     """The last `rows` tokens of one sequence that fills slots 0 to length - 1."""
     own = torch.arange(length - rows, length)
     starts = torch.tensor([0, rows]), torch.tensor([0, length])
-    return TreeLayout(own, own, own.new_zeros(rows, 1), *starts, torch.arange(length), rows)
+    branches = own.new_zeros(rows, 1)
+    return TreeLayout(own, own, branches, *starts, torch.arange(length), rows, window)
 
 
-@pytest.mark.parametrize("kind", ["float32", "bfloat16", "float16", "int8"])
+@pytest.mark.parametrize("kind", ["float32", "bfloat16", "float16", *SCHEMES])
 @pytest.mark.parametrize("inputs", [67, 4131])
 def test_linear_ignores_the_number_of_rows(isa, kind, inputs):
     """The number of rows sets the tiles, and whether a long input is summed in pieces."""
-    ops = cpu_ops(isa, torch.float32 if kind == "int8" else getattr(torch, kind))
-    weight = ops.pack_weight(normal(37, inputs), "sym_int8" if kind == "int8" else None)
+    ops = cpu_ops(isa, torch.float32 if kind in SCHEMES else getattr(torch, kind))
+    weight = ops.pack_weight(normal(37, inputs), kind if kind in SCHEMES else None)
     x = normal(131, inputs)
     alone = torch.cat([ops.linear(row, weight) for row in x.split(1)])
     for rows in [*range(2, 17), 29, 31, 60, 61, 66, 131]:
@@ -66,6 +68,24 @@ def test_attention_ignores_where_a_prompt_is_cut(isa, dtype):
         assert torch.equal(chunk, whole[start:end])
 
 
+@pytest.mark.parametrize("window", [1, 3, 50, 70])
+def test_a_window_attends_as_if_its_keys_were_all_there_is(isa, window):
+    ops = cpu_ops(isa)
+    case = random_attention_case(Random(0), ops, HEADS, REQUESTS, window=window)
+    together = ops.attend(case.queries, case.keys, case.values, case.layout)
+    for row, slots in enumerate(visible_slots(case.layout)):
+        kv = (pool[:, slots[-window:]].contiguous() for pool in (case.keys, case.values))
+        alone = ops.attend(case.queries[row, None], *kv, chain_layout(len(slots[-window:]), 1))
+        assert torch.equal(alone[0], together[row]), row
+
+
+def test_nan_reaches_only_the_rows_whose_window_holds_it(isa):
+    ops, queries, (keys, values) = cpu_ops(isa), normal(50, 6, 64), normal(2, 2, 50, 64)
+    keys[:, 20] = values[:, 20] = torch.nan
+    spoiled = ops.attend(queries, keys, values, chain_layout(50, 50, window=10)).isnan()
+    assert spoiled.flatten(1).any(1).nonzero().flatten().tolist() == list(range(20, 30))
+
+
 def test_nan_in_a_chunk_spares_the_rows_before_it(isa):
     ops, queries, (keys, values) = cpu_ops(isa), normal(50, 6, 64), normal(2, 2, 50, 64)
     clean = ops.attend(queries, keys, values, chain_layout(50, 50))
@@ -77,15 +97,18 @@ def test_nan_in_a_chunk_spares_the_rows_before_it(isa):
 
 def make_layer(ops):
     """A function that calls every op that a model records."""
-    table, qkv = ops.pack_weight(normal(500, 384)), ops.pack_weight(normal(640, 384) / 20)
+    table = ops.pack_weight(normal(500, 384))
+    qkv = ops.pack_weight(normal(640, 384) / 20, "asym_int4")
     wide = ops.pack_weight(normal(768, 384) / 20, "sym_int8")
-    gain, rotations = normal(384), normal(400, 64)
+    gain, rotations, bias, head_gains = normal(384), normal(400, 64), normal(640), normal(2, 64)
 
     def layer(token_ids, case):
         normed, total = ops.add_rms_norm(ops.embed(token_ids, table), None, gain, 1e-5)
         kv = case.keys, case.values
         for _ in range(2):  # so that a tape hands out buffers again
-            queries = ops.rope_store(ops.linear(normed, qkv), rotations, *kv, case.layout)
+            heads = ops.add_bias(ops.linear(normed, qkv), bias)
+            heads = ops.norm_heads(heads, *head_gains, HEADS.num_kv_heads, 1e-5)
+            queries = ops.rope_store(heads, rotations, *kv, case.layout)
             attended = ops.attend(queries, *kv, case.layout).flatten(1)
             normed, total = ops.add_rms_norm(attended, total, gain, 1e-5)
             normed = ops.silu_mul(ops.linear(normed, wide))

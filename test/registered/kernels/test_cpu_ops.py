@@ -9,33 +9,12 @@ import torch.nn.functional as F
 from srt.kernels.reference import Ops
 from srt.layers.attention.random_batch import HeadShape, RequestShape, random_attention_case
 from support.ci_register import register_cpu_ci, run_file
-from support.cpu_ops import CPU, cpu_ops, every_dtype, every_isa, normal
+from support.cpu_ops import CPU, PRODUCTS, assert_product, cpu_ops, every_dtype, every_isa, normal
 from support.oracle import assert_rows_close, naive_attention
 
 register_cpu_ci(est_time=10, suite="base-a-test-cpu")
 
 pytestmark = every_isa
-
-GROUP = 64  # inputs that share an int8 scale
-
-# (rows, inputs, outputs): every height of tile, and both sides of each edge of a panel or block.
-PRODUCTS = [
-    *((rows, 67, 35) for rows in range(1, 32)),
-    *((3, inputs, 9) for inputs in (1, 2, 15, 16, 17, 31, 32, 33, 63, 64, 65, 129)),
-    *((2, 40, outputs) for outputs in (1, 7, 8, 15, 16, 17, 31, 32, 33, 2111)),
-    *((rows, 2049, 37) for rows in (1, 30, 31, 60, 61)),
-    (59, 4096, 33),
-    (60, 4099, 70),
-    (131, 8231, 5),
-    (7, 40001, 3),
-]
-
-
-def assert_product(actual, x, weight):
-    """Float32 rounding is allowed, and is far less than any one term."""
-    x, weight = x.double(), weight.double()
-    assert actual.shape == (len(x), len(weight))
-    assert ((actual - x @ weight.T).abs() <= 1e-6 * (x.abs() @ weight.abs().T)).all(), x.shape
 
 
 def assert_identical(actual, expected):
@@ -44,13 +23,6 @@ def assert_identical(actual, expected):
 
 def every_value(dtype):
     return torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
-
-
-def group_peaks(matrix):
-    """The largest magnitude in each element's group."""
-    columns = matrix.shape[1]
-    groups = F.pad(matrix.abs(), (0, -columns % GROUP)).unflatten(1, (-1, GROUP))
-    return groups.amax(-1).repeat_interleave(GROUP, 1)[:, :columns]
 
 
 @every_dtype
@@ -77,45 +49,12 @@ def test_every_16_bit_value_is_widened_exactly(isa, dtype):
     assert_identical(ops.embed(torch.arange(256), ops.pack_weight(table)), table.float())
 
 
-@every_dtype
-def test_int8_weights_are_within_half_a_step(isa, dtype):
-    ops = cpu_ops(isa)
-    table = (normal(37, 200) * torch.logspace(-3, 3, 200)).to(dtype)
-    table[5] = 0
-    stored = ops.embed(torch.arange(37), ops.pack_weight(table, "sym_int8"))
-    # A step is 1/63 of the group's peak, rounded up to bfloat16.
-    assert ((stored - table.float()).abs() <= group_peaks(table.float()) / 63 * 0.505).all()
-
-
-def test_int8_linear_is_exact_on_inputs_that_need_no_rounding(isa):
-    ops = cpu_ops(isa)
-    for rows, inputs, outputs in PRODUCTS:
-        whole = (60 * normal(rows, inputs)).round().clamp(-127, 127)
-        whole[:, ::GROUP] = 127
-        exponents = (2 * normal(rows, inputs // GROUP + 1, seed=2)).round()
-        x = whole * 2 ** exponents.repeat_interleave(GROUP, 1)[:, :inputs]
-        packed = ops.pack_weight(normal(outputs, inputs, seed=1), "sym_int8")
-        assert_product(ops.linear(x, packed), x, ops.embed(torch.arange(outputs), packed))
-
-
-def test_int8_linear_does_not_saturate(isa):
-    ops, extremes = cpu_ops(isa), torch.tensor([[63.0], [-63.0], [0.0]]).repeat(1, 256)
-    actual = ops.linear(extremes, ops.pack_weight(extremes, "sym_int8"))
-    assert_product(actual, extremes, extremes)
-
-
-def test_int8_linear_keeps_small_inputs_beside_a_huge_one(isa):
-    ops, x, weight = cpu_ops(isa), normal(9, 576), normal(100, 576, seed=1)
-    x[:, 3], weight[:, :GROUP] = 1e4, 0
-    error = ops.linear(x, ops.pack_weight(weight, "sym_int8")) - x @ weight.T
-    assert error.norm() < 0.02 * (x @ weight.T).norm()
-
-
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (3, 17), (70, 576), (5, 4099)])
 def test_small_ops(isa, rows, columns):
     ops, x, y = cpu_ops(isa), normal(rows, columns), normal(rows, columns, seed=1)
     gain, order = normal(columns), torch.arange(rows).flip(0).repeat(2)
     assert_identical(ops.add(x, y), x + y)
+    assert_identical(ops.add_bias(x, gain), x + gain)
     assert_identical(ops.take_rows(x, order), x[order])
     for residual, expected in [(None, x), (y, x + y)]:
         normed, total = ops.add_rms_norm(x, residual, gain, 0.1)

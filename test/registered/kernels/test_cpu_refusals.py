@@ -37,7 +37,7 @@ def test_the_fastest_instruction_set_is_the_default_and_an_unknown_one_is_refuse
 @pytest.mark.parametrize("index", [-1, 10, 2**40])
 def test_rows_out_of_range(isa, index):
     ops, table, ids = cpu_ops(isa), normal(10, 8), torch.tensor([0, index])
-    for quantization in (None, "sym_int8"):
+    for quantization in (None, "sym_int8", "sym_int4"):
         with pytest.raises(IndexError, match=f"token id {index} "):
             ops.embed(ids, ops.pack_weight(table, quantization))
     with pytest.raises(IndexError, match=f"row {index} "):
@@ -74,6 +74,7 @@ def test_layouts_out_of_range(isa):
 def test_bad_shapes_and_types(isa):
     ops, x = cpu_ops(isa), normal(8, 8)
     weight, case = ops.pack_weight(x), small_case(ops)
+    low_bit = ops.pack_weight(x, "sym_int4")
     queries, keys, layout = case.queries, case.keys, case.layout
     narrow, counters = normal(2, 30, 16), torch.zeros(8, 2, dtype=torch.int64)
     for message, op, *arguments in [
@@ -82,6 +83,19 @@ def test_bad_shapes_and_types(isa):
         ("x must be float32", ops.linear, x.bfloat16(), weight),
         ("panels must", ops.linear, x, weight._replace(outputs=100)),
         ("cannot be empty", ops.pack_weight, x[:0]),
+        ("cannot be empty", ops.pack_weight, x[:0], "sym_int4"),
+        ("Unknown quantization int3", ops.pack_weight, x, "int3"),
+        ("x must be contiguous", ops.linear, normal(8, 9), low_bit),
+        ("panels must", ops.linear, x, low_bit._replace(outputs=100)),
+        ("panels must", ops.linear, x, low_bit._replace(order=torch.arange(33))),
+        ("panels must", ops.linear, x, low_bit._replace(format=ops.native.Format(4, 32, True))),
+        ("order must name", ops.linear, x, low_bit._replace(order=torch.arange(7))),
+        ("4 or 8 bits", ops.native.Format, 3, 32, False),
+        ("multiple of 32", ops.native.Format, 4, 0, False),
+        ("bias must", ops.add_bias, x, normal(7)),
+        ("whole heads", ops.norm_heads, x, normal(2), normal(2), 2, 1e-5),
+        ("key_gain must", ops.norm_heads, x, normal(2), normal(1), 1, 1e-5),
+        ("window must", ops.attend, queries, keys, keys, replace(layout, window=0)),
         ("token_ids must be int64", ops.embed, torch.zeros(2, dtype=torch.int32), weight),
         ("y must", ops.add, x, x[:7]),
         ("gain must", ops.add_rms_norm, x, None, normal(7), 1e-5),

@@ -120,6 +120,12 @@ float exponentiate(float* scores, int64_t seen) {
   return reduce_sum(total);
 }
 
+// The entries from `first` up to `end`, as far as there are any.
+Indices between(Indices slots, int64_t first, int64_t end) {
+  first = std::clamp<int64_t>(first, 0, slots.size());
+  return slots.subspan(first, std::clamp<int64_t>(end, first, slots.size()) - first);
+}
+
 struct Task {
   int64_t first_row, rows, kv_head;
   Indices trunk;
@@ -130,13 +136,16 @@ void run_task(const Task& task, Matrix queries, const KvCache& cache, const Tree
   const int64_t size = cache.head_size, padded_size = round_up(size, kBlock);
   const int64_t group = queries.columns / size / cache.heads, count = task.rows * group;
   const Indices positions = layout.positions.subspan(task.first_row, task.rows);
-  const int64_t length = *std::max_element(positions.begin(), positions.end()) + 1;
+  const auto [lowest, highest] = std::ranges::minmax(positions);
   const int64_t trunk_length = task.trunk.size();
-  const Indices trunk = task.trunk.first(std::min(length, trunk_length));
-  const auto branch = [&](int64_t row) {
-    return layout.branch_slots.subspan((task.first_row + row) * layout.branch_width,
-                                       std::max<int64_t>(positions[row] + 1 - trunk_length, 0));
+  const auto first_seen = [&](int64_t position) { return std::max<int64_t>(position + 1 - layout.window, 0); };
+  // The slots of the positions from `first` up to `end` that lie in the trunk, and in a row's branch.
+  const auto trunk = [&](int64_t first, int64_t end) { return between(task.trunk, first, end); };
+  const auto branch = [&](int64_t row, int64_t first, int64_t end) {
+    const Indices slots = layout.branch_slots.subspan((task.first_row + row) * layout.branch_width, layout.branch_width);
+    return between(slots, first - trunk_length, end - trunk_length);
   };
+  const int64_t origin = first_seen(lowest), length = highest + 1 - origin;  // of the scores
   const auto head_of = [&](Matrix x, int64_t query) {
     return x[task.first_row + query / group] + (task.kv_head * group + query % group) * size;
   };
@@ -152,33 +161,42 @@ void run_task(const Task& task, Matrix queries, const KvCache& cache, const Tree
   const Strided scaled{scratch + kBlock * padded_size, padded_size}, sums = scaled.from(count, 0);
   const Strided scores{sums[count], score_stride};
 
-  for (size_t j = 0; j < kPrefetchKeys; ++j) keys.prefetch(trunk, j);
+  const Indices reached = trunk(origin, highest + 1);
+  for (size_t j = 0; j < kPrefetchKeys; ++j) keys.prefetch(reached, j);
   const float scale = 1 / std::sqrt(float(size));
   for (int64_t query = 0; query < count; ++query) {
     const float* from = head_of(queries, query);
     for (int64_t i = 0; i < size; i += kLanes) store(scaled[query] + i, load(from + i) * scale);
   }
-  score(count, scaled, keys, trunk, scratch, scores);
-  for (size_t j = 0; j < kPrefetchKeys; ++j) values.prefetch(trunk, j);
+  score(count, scaled, keys, reached, scratch, scores);
+  for (size_t j = 0; j < kPrefetchKeys; ++j) values.prefetch(reached, j);
+  const int64_t branch_origin = std::max(trunk_length, origin);
   for (int64_t row = 0; row < task.rows; ++row)
-    score(group, scaled.from(row * group, 0), keys, branch(row), scratch, scores.from(row * group, trunk_length));
+    if (const Indices own = branch(row, branch_origin, positions[row] + 1); !own.empty())
+      score(group, scaled.from(row * group, 0), keys, own, scratch, scores.from(row * group, branch_origin - origin));
 
   for (int64_t query = 0; query < count; ++query) {
+    const int64_t position = positions[query / group], first = first_seen(position);
     // The query has done its work, so its place keeps the softmax's denominator.
-    scaled[query][0] = exponentiate(scores[query], positions[query / group] + 1);
+    scaled[query][0] = exponentiate(scores[query] + first - origin, position + 1 - first);
     std::fill_n(sums[query], padded_size, 0.f);
   }
 
-  // A row must not touch later values even with a weight of zero, since one of them may be NaN.
-  const auto trunk_seen = [&](int64_t position) { return trunk.first(std::min(position + 1, trunk_length)); };
-  const Indices shared = trunk_seen(*std::min_element(positions.begin(), positions.end()));
-  gather(count, scores, values, shared, scratch, sums);
-  for (int64_t row = 0; row < task.rows; ++row) {
-    const Strided weights = scores.from(row * group, 0), own = sums.from(row * group, 0);
-    const Indices rest = trunk_seen(positions[row]).subspan(shared.size());
-    gather(group, weights.from(0, shared.size()), values, rest, scratch, own);
-    gather(group, weights.from(0, trunk_length), values, branch(row), scratch, own);
-  }
+  // A row must not touch other values even with a weight of zero, since one of them may be NaN.
+  // So it takes those before and after the part of the trunk that all rows see by itself.
+  const auto gather_alone = [&](int64_t row, int64_t first, int64_t end) {
+    if (first >= end) return;
+    const Strided weights = scores.from(row * group, first - origin), own = sums.from(row * group, 0);
+    const Indices in_trunk = trunk(first, end);
+    gather(group, weights, values, in_trunk, scratch, own);
+    gather(group, weights.from(0, in_trunk.size()), values, branch(row, first, end), scratch, own);
+  };
+  const int64_t common = first_seen(highest);
+  const Indices shared = trunk(common, lowest + 1);
+  for (int64_t row = 0; row < task.rows; ++row)
+    gather_alone(row, first_seen(positions[row]), std::min(common, positions[row] + 1));
+  gather(count, scores.from(0, common - origin), values, shared, scratch, sums);
+  for (int64_t row = 0; row < task.rows; ++row) gather_alone(row, common + shared.size(), positions[row] + 1);
   for (int64_t query = 0; query < count; ++query) {
     float* to = head_of(out, query);
     const float inverse = 1 / scaled[query][0];

@@ -20,7 +20,7 @@ namespace {
 
 using Array = nb::ndarray<nb::device::cpu>;
 
-void require(bool holds, const std::string& message) {
+void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
 }
 
@@ -43,8 +43,8 @@ void check_shape(const Array& array, std::initializer_list<int64_t> shape, const
 
 template <class T>
 T* data_of(const Array& array, std::initializer_list<int64_t> shape, const char* name) {
-  if (array.dtype() != nb::dtype<T>())
-    throw std::invalid_argument(std::string(name) + " must be " + (std::is_same_v<T, float> ? "float32" : "int64"));
+  constexpr const char* kType = std::is_same_v<T, float> ? "float32" : std::is_same_v<T, uint8_t> ? "uint8" : "int64";
+  if (array.dtype() != nb::dtype<T>()) throw std::invalid_argument(std::string(name) + " must be " + kType);
   check_shape(array, shape, name);
   return static_cast<T*>(array.data());
 }
@@ -62,23 +62,59 @@ Element element_of(const Array& array) {
   using Code = nb::dlpack::dtype_code;
   const auto type = array.dtype();
   if (type == nb::dtype<float>()) return Element::kFloat32;
-  if (type == nb::dtype<int8_t>()) return Element::kInt8;
   if (type.bits == 16 && Code(type.code) == Code::Bfloat) return Element::kBFloat16;
   if (type.bits == 16 && Code(type.code) == Code::Float) return Element::kFloat16;
-  throw std::invalid_argument("weights and KV must be float32, bfloat16, float16 or int8");
+  throw std::invalid_argument("weights and KV must be float32, bfloat16 or float16");
 }
 
-std::vector<int64_t> panels_shape(int64_t outputs, int64_t inputs, bool quantized) {
+constexpr int64_t kMostSize = INT32_MAX;  // of one axis; keeps products of sizes from overflowing
+
+void check_weight_size(int64_t outputs, int64_t inputs) {
   require(outputs > 0 && inputs > 0, "a weight cannot be empty");
-  if (quantized) return {ceil_div(outputs, kPanelWidth), ceil_div(inputs, kGroup), kGroupBytes};
+  require(outputs <= kMostSize && inputs <= kMostSize, "the weight is too large");
+}
+
+std::vector<int64_t> panels_shape(int64_t outputs, int64_t inputs) {
+  check_weight_size(outputs, inputs);
   return {ceil_div(outputs, kPanelWidth), panel_depth(inputs), kPanelWidth};
 }
 
 PackedWeight packed(const Array& panels, int64_t outputs, int64_t inputs) {
-  const Element element = element_of(panels);
-  const auto shape = panels_shape(outputs, inputs, element == Element::kInt8);
+  const auto shape = panels_shape(outputs, inputs);
   check_shape(panels, {shape[0], shape[1], shape[2]}, "panels");
-  return {panels.data(), element, outputs, inputs};
+  return {panels.data(), element_of(panels), outputs, inputs};
+}
+
+Format make_format(int bits, int64_t group_size, bool has_zeros) {
+  require(bits == 4 || bits == kFastByteBits || bits == 8, "codes must have 4 or 8 bits");
+  require(0 < group_size && group_size <= kMostSize && group_size % 32 == 0, "the group size must be a multiple of 32");
+  return {bits, group_size, has_zeros};
+}
+
+std::vector<int64_t> quantized_shape(const Format& format, int64_t outputs, int64_t columns) {
+  check_weight_size(outputs, columns);
+  return {ceil_div(outputs, kPanelWidth), ceil_div(columns, format.group_size), format.group_bytes()};
+}
+
+QuantizedWeight quantized(const Array& panels, int64_t outputs, int64_t inputs, const Format& format,
+                          const std::optional<Array>& order) {
+  check_weight_size(outputs, inputs);
+  const Indices sources = order ? indices(*order, {kAny}, "order") : Indices{};
+  require(!order || int64_t(sources.size()) >= inputs, "order must name every input");
+  const auto shape = quantized_shape(format, outputs, order ? sources.size() : inputs);
+  return {data_of<uint8_t>(panels, {shape[0], shape[1], shape[2]}, "panels"), format, outputs, inputs, shape[1], sources};
+}
+
+Codes codes_of(const Array& codes, const Array& scales, const std::optional<Array>& zeros, const Format& format,
+               int64_t outputs, int64_t groups) {
+  const auto halves = [&](const Array& array, const char* name) {
+    check_shape(array, {outputs, groups}, name);
+    require(element_of(array) == Element::kFloat16, "scales and zeros must be float16");
+    return static_cast<Float16*>(array.data());
+  };
+  require(zeros.has_value() == format.has_zeros, "zeros must be given if the format has them, and only then");
+  return {data_of<uint8_t>(codes, {outputs, groups * format.group_size}, "codes"), halves(scales, "scales"),
+          zeros ? halves(*zeros, "zeros") : nullptr};
 }
 
 constexpr int kHeadSizeMultiple = 32;  // half a head is whole vectors, in every instruction set
@@ -88,8 +124,7 @@ KvCache kv_cache(const Array& keys, const Array& values, Matrix queries) {
   const KvCache cache{keys.data(), values.data(), element_of(keys),
                       int64_t(keys.shape(0)), int64_t(keys.shape(1)), int64_t(keys.shape(2))};
   check_shape(values, {cache.heads, cache.slots, cache.head_size}, "values");
-  require(cache.element != Element::kInt8 && values.dtype() == keys.dtype(),
-          "keys and values must have one floating-point type");
+  require(values.dtype() == keys.dtype(), "keys and values must have one floating-point type");
   require(keys.size() > 0 && cache.head_size % kHeadSizeMultiple == 0, "the head size must be a multiple of 32");
   require(queries.columns > 0 && queries.columns % (cache.heads * cache.head_size) == 0,
           "each KV head must serve a whole number of query heads");
@@ -143,9 +178,11 @@ std::vector<std::string> supported_instruction_sets() {
 
 void bind(nb::module_& module) {
   module.attr("HEAD_SIZE_MULTIPLE") = kHeadSizeMultiple;
+  module.attr("FAST_BYTE_BITS") = kFastByteBits;
   module.def("supported_instruction_sets", supported_instruction_sets);
   module.def("panels_shape", panels_shape);
   module.def("set_num_threads", set_num_threads);
+  nb::class_<Format>(module, "Format").def(nb::new_(&make_format)).def("panels_shape", quantized_shape);
   nb::class_<Tape>(module, "Tape").def("replay", &Tape::replay);
 
   nb::class_<Kernels> kernels(module, "Kernels");
@@ -156,25 +193,65 @@ void bind(nb::module_& module) {
   kernels.def("pack", [](Kernels& self, Array source, Array panels) {
     check_shape(source, {kAny, kAny}, "source");
     const PackedWeight weight = packed(panels, source.shape(0), source.shape(1));
-    const Element element = element_of(source);
-    require(element != Element::kInt8, "the source must be floating point");
-    if (weight.element == Element::kInt8) return self.run(quantize, source.data(), element, weight);
-    require(element == weight.element, "source and panels must have one type");
+    require(element_of(source) == weight.element, "source and panels must have one type");
     self.run(pack, source.data(), weight);
   });
 
   kernels.def("linear", [](Kernels& self, Array x, Array panels, int64_t outputs, int64_t inputs, Array out) {
     const PackedWeight weight = packed(panels, outputs, inputs);
     const Matrix from = matrix(x, kAny, inputs, "x");
-    self.run(weight.element == Element::kInt8 ? quantized_linear : linear, from, weight,
-             matrix(out, from.rows, outputs, "out"));
+    self.run(linear, from, weight, matrix(out, from.rows, outputs, "out"));
   });
 
   kernels.def("embed", [](Kernels& self, Array token_ids, Array panels, int64_t outputs, int64_t inputs, Array out) {
     const PackedWeight weight = packed(panels, outputs, inputs);
     const Indices ids = indices(token_ids, {kAny}, "token_ids");
-    self.run(weight.element == Element::kInt8 ? quantized_embed : embed, ids, weight,
-             matrix(out, ids.size(), inputs, "out"));
+    self.run(embed, ids, weight, matrix(out, ids.size(), inputs, "out"));
+  });
+
+  kernels.def("quantize", [](Kernels& self, Array source, const Format& format, Array codes, Array scales,
+                             std::optional<Array> zeros) {
+    check_shape(source, {kAny, kAny}, "source");
+    require(format.group_size <= 64 && (format.bits == 4 || !format.has_zeros), "there is no quantizer for this format");
+    const int64_t outputs = source.shape(0), inputs = source.shape(1), groups = quantized_shape(format, outputs, inputs)[1];
+    self.run(quantize, source.data(), element_of(source), outputs, inputs, format,
+             codes_of(codes, scales, zeros, format, outputs, groups));
+  });
+
+  kernels.def("pack_codes", [](Kernels& self, const Format& format, Array codes, Array scales, std::optional<Array> zeros,
+                               Array panels) {
+    check_shape(codes, {kAny, kAny}, "codes");
+    const QuantizedWeight weight = quantized(panels, codes.shape(0), codes.shape(1), format, std::nullopt);
+    self.run(pack_codes, codes_of(codes, scales, zeros, format, weight.outputs, weight.groups), weight);
+  });
+
+  kernels.def("quantized_linear", [](Kernels& self, Array x, Array panels, int64_t outputs, int64_t inputs,
+                                     const Format& format, std::optional<Array> order, Array out) {
+    const QuantizedWeight weight = quantized(panels, outputs, inputs, format, order);
+    const Matrix from = matrix(x, kAny, inputs, "x");
+    self.run(quantized_linear, from, weight, matrix(out, from.rows, outputs, "out"));
+  });
+
+  kernels.def("quantized_embed", [](Kernels& self, Array token_ids, Array panels, int64_t outputs, int64_t inputs,
+                                    const Format& format, std::optional<Array> order, Array out) {
+    const QuantizedWeight weight = quantized(panels, outputs, inputs, format, order);
+    const Indices ids = indices(token_ids, {kAny}, "token_ids");
+    self.run(quantized_embed, ids, weight, matrix(out, ids.size(), inputs, "out"));
+  });
+
+  kernels.def("add_bias", [](Kernels& self, Array x, Array bias, Array out) {
+    const Matrix from = matrix(x, kAny, kAny, "x");
+    self.run(add_bias, from, data_of<float>(bias, {from.columns}, "bias"), matrix(out, from.rows, from.columns, "out"));
+  });
+
+  kernels.def("norm_heads", [](Kernels& self, Array qkv, Array query_gain, Array key_gain, int64_t kv_heads, float eps,
+                               Array out) {
+    const Matrix from = matrix(qkv, kAny, kAny, "qkv");
+    const int64_t size = query_gain.size();
+    require(size > 0 && from.columns % size == 0 && 0 < kv_heads && kv_heads <= from.columns / size / 3,
+            "qkv must hold whole heads of queries, keys and values");
+    self.run(norm_heads, from, data_of<float>(query_gain, {size}, "query_gain"), data_of<float>(key_gain, {size}, "key_gain"),
+             size, kv_heads, eps, matrix(out, from.rows, from.columns, "out"));
   });
 
   kernels.def("add", [](Kernels& self, Array x, Array y, Array out) {
@@ -209,14 +286,17 @@ void bind(nb::module_& module) {
   });
 
   kernels.def("attend", [](Kernels& self, Array queries, Array keys, Array values, Array positions,
-                           Array branch_slots, Array row_starts, Array trunk_starts, Array trunk_slots, Array out) {
+                           Array branch_slots, Array row_starts, Array trunk_starts, Array trunk_slots,
+                           std::optional<int64_t> window, Array out) {
     const Matrix from = matrix(queries, kAny, kAny, "queries");
     const TreeLayout layout{indices(positions, {from.rows}, "positions"),
                             indices(branch_slots, {from.rows, kAny}, "branch_slots"),
                             indices(row_starts, {kAny}, "row_starts"),
                             indices(trunk_starts, {int64_t(row_starts.size())}, "trunk_starts"),
                             indices(trunk_slots, {kAny}, "trunk_slots"),
-                            int64_t(branch_slots.shape(1))};
+                            int64_t(branch_slots.shape(1)),
+                            window.value_or(kMostSize)};
+    require(layout.window > 0, "the window must hold at least one key");
     require(!layout.row_starts.empty(), "row_starts needs at least one entry");
     self.run(attend, from, kv_cache(keys, values, from), layout, matrix(out, from.rows, from.columns, "out"));
   });

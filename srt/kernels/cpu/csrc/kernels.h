@@ -13,7 +13,7 @@
 
 namespace alula {
 
-enum class Element { kFloat32, kBFloat16, kFloat16, kInt8 };
+enum class Element { kFloat32, kBFloat16, kFloat16 };
 
 // Calls body.operator()<T>() with the C++ type of a floating-point element.
 template <class Body>
@@ -40,17 +40,49 @@ struct Matrix {
 
 constexpr int kPanelWidth = 2 * kLanes;
 
-// An int8 weight has a scale for each group of inputs; a group of a panel takes this many bytes.
-constexpr int kGroup = 64, kGroupBytes = kPanelWidth * (kGroup + 2);
-
 constexpr int64_t panel_depth(int64_t inputs) { return round_up(inputs, 2); }
 
-// A weight [outputs, inputs], stored as panels of kPanelWidth outputs. A panel is
-// [panel_depth, kPanelWidth] in floating point, and [groups, kGroupBytes] in int8.
+// A weight [outputs, inputs], stored as panels of kPanelWidth outputs, each [panel_depth, kPanelWidth].
 struct PackedWeight {
   void* panels;
   Element element;
   int64_t outputs, inputs;
+};
+
+// Byte codes that keep within 64 of their middle are multiplied faster without VNNI.
+constexpr int kFastByteBits = kHasQuadProducts ? 8 : 7;
+
+struct Format {
+  int bits;  // 4, kFastByteBits or 8
+  int64_t group_size;
+  bool has_zeros;
+
+  int middle() const { return bits == 4 ? 8 : 128; }  // the zero, where none is stored
+  int64_t header_bytes() const { return kPanelWidth * sizeof(Float16) * (1 + has_zeros); }
+  int64_t group_bytes() const { return header_bytes() + kPanelWidth * group_size / (bits == 4 ? 2 : 1); }
+};
+
+// The parts of a QuantizedMatrix (../../quantized.py), padded to whole groups.
+struct Codes {
+  uint8_t* codes;
+  Float16 *scales, *zeros;
+};
+
+// A quantized weight [outputs, inputs], in panels whose layout quantized.cpp describes.
+struct QuantizedWeight {
+  uint8_t* panels;
+  Format format;
+  int64_t outputs, inputs, groups;
+  Indices order;  // each column's input; empty if they are in order
+
+  int64_t columns() const { return groups * format.group_size; }
+  int64_t panel_bytes() const { return groups * format.group_bytes(); }
+
+  // -1 for a column that has none. So is any entry that would lead outside a row.
+  int64_t input_of(int64_t column) const {
+    const int64_t input = order.empty() ? column : size_t(column) < order.size() ? order[column] : -1;
+    return 0 <= input && input < inputs ? input : -1;
+  }
 };
 
 // Keys and values, each [heads, slots, head_size].
@@ -63,20 +95,24 @@ struct KvCache {
 // See ../../layout.py.
 struct TreeLayout {
   Indices positions, branch_slots, row_starts, trunk_starts, trunk_slots;
-  int64_t branch_width;
+  int64_t branch_width, window;
 };
 
 void pack(const void* source, const PackedWeight& weight);
 void linear(Matrix x, const PackedWeight& weight, Matrix out);
 void embed(Indices token_ids, const PackedWeight& weight, Matrix out);
 
-void quantize(const void* source, Element element, const PackedWeight& weight);
-void quantized_linear(Matrix x, const PackedWeight& weight, Matrix out);
-void quantized_embed(Indices token_ids, const PackedWeight& weight, Matrix out);
+void quantize(const void* source, Element element, int64_t outputs, int64_t inputs, Format format, const Codes& out);
+void pack_codes(const Codes& source, const QuantizedWeight& weight);
+void quantized_linear(Matrix x, const QuantizedWeight& weight, Matrix out);
+void quantized_embed(Indices token_ids, const QuantizedWeight& weight, Matrix out);
 
 void add(Matrix x, Matrix y, Matrix out);
+void add_bias(Matrix x, const float* bias, Matrix out);
 void take_rows(Matrix x, Indices rows, Matrix out);
 void rms_norm(Matrix x, const float* gain, float eps, Matrix out);
+void norm_heads(Matrix qkv, const float* query_gain, const float* key_gain, int64_t head_size, int64_t kv_heads,
+                float eps, Matrix out);
 void silu_mul(Matrix gate_up, Matrix out);
 void rope_store(Matrix qkv, Matrix rotations, Indices positions, Indices slots, const KvCache& cache,
                 Matrix queries);

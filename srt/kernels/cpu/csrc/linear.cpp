@@ -145,7 +145,7 @@ void multiply(Matrix x, const PackedWeight& weight, Matrix out) {
       const int64_t inputs = std::min(most_inputs, x.columns - first);
       const Block block{first_row, rows, first, inputs, ceil_div(inputs, kWordInputs<T>), (uint32_t*)tiled.data()};
       parallel_for(block.tiles(), [&](int64_t tile) { copy_tile<T>(x, block, tile); });
-      for_each_panel(weight, inputs * kPanelWidth * sizeof(T),
+      for_each_panel(weight.outputs, inputs * kPanelWidth * sizeof(T),
                      [&](int64_t panel) { multiply_panel<T>(block, weight, panel, out); });
     }
   }

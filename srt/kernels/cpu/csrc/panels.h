@@ -8,8 +8,8 @@ namespace alula {
 
 // Runs body(panel) for every panel, in tasks of about 64 kB of weights.
 template <class Body>
-void for_each_panel(const PackedWeight& weight, int64_t bytes_read, const Body& body) {
-  const int64_t panels = ceil_div(weight.outputs, kPanelWidth);
+void for_each_panel(int64_t outputs, int64_t bytes_read, const Body& body) {
+  const int64_t panels = ceil_div(outputs, kPanelWidth);
   const int64_t per_task = std::max<int64_t>(1, (64 << 10) / bytes_read);
   parallel_for(ceil_div(panels, per_task), [&](int64_t task) {
     for (int64_t panel = task * per_task; panel < std::min(panels, (task + 1) * per_task); ++panel) body(panel);

@@ -1,8 +1,11 @@
-// The int8 matrix product. Weights and activations have a scale for each group of 64 inputs, since
-// a few huge activations would otherwise flatten the rest of their row.
+// The matrix product for 4-bit and 8-bit weights, in integers.
 //
-// Weights use 7 of their 8 bits. That keeps x86's multiply-and-add of bytes from saturating, and
-// with a scale a group it is about as exact as 8 bits with a scale a row.
+// Activations are rounded to int8 with a scale for each *span* of 32 or 64 inputs, since a few huge
+// ones would otherwise flatten the rest of their row. A span's sum is exact, and the spans are
+// added in order.
+//
+// A panel is a series of groups. A group holds float16 scales, then float16 zeros if there are
+// any, then a *line* of codes for each four inputs.
 #include <vector>
 
 #include "panels.h"
@@ -11,113 +14,146 @@ namespace alula {
 namespace {
 
 constexpr int kTileRows = (kRegisters - 6) / 2;
-constexpr int64_t kBlockRows = 5 * kTileRows;
-constexpr int kWeightLimit = 63, kWeightOffset = 64, kInputLimit = 127;
-constexpr int kQuads = kGroup / 4, kGroupVectors = kGroup / kLanes;
+constexpr int64_t kBlockRows = 65 / kTileRows * kTileRows;  // activations that stay in L2
+constexpr int64_t kTaskInputs = 8 << 10;                    // worth handing to another core
+constexpr int kInputLimit = 127;
 
-// One group of inputs in one panel.
-struct WeightGroup {
-  BFloat16 scales[kPanelWidth];
-  uint8_t quads[kQuads][kPanelWidth][4];  // weight + kWeightOffset
-};
-static_assert(sizeof(WeightGroup) == kGroupBytes);
+// Without VNNI, x86 adds pairs of byte products in 16 bits, which codes above 127 could overflow.
+// Those are stored signed, and multiplied in a slower way.
+constexpr bool is_signed(int bits) { return bits == 8 && !kHasQuadProducts; }
+constexpr int offset_of(int bits) { return is_signed(bits) ? 0 : 1 << (bits - 1); }
 
-// One group of inputs in one row.
-struct InputGroup {
-  int8_t values[kGroup];
+// A line is two vectors of bytes, or one whose low and high nibbles stand for them.
+constexpr int line_bytes(int bits) { return (bits == 4 ? 1 : 2) * sizeof(IntVec); }
+
+// 4-bit products can be summed in 16 bits for a span of 32, which saves a step without VNNI.
+constexpr bool sums_in_halves(int bits) { return bits == 4 && !kHasQuadProducts; }
+
+// One span of one row.
+template <int Span>
+struct Inputs {
+  int8_t values[Span];
   float scale;
-  int32_t start;  // cancels kWeightOffset
-};
+  int32_t start;  // cancels the codes' offset
+  float total;    // of the rounded inputs, for the zeros
 
-struct Group {
-  Vec parts[kGroupVectors];
-
-  template <class T>
-  Group(const T* row, int64_t count) {
-    T padded[kGroup];
-    if (count < kGroup) {
-      std::fill(std::copy_n(row, count, padded), padded + kGroup, T{});
-      row = padded;
+  void round(const float* from, int offset) {
+    BitVec magnitudes = (BitVec)splat(1e-30f);  // compared as integers, so that a NaN wins
+    for (int i = 0; i < Span; i += kLanes) magnitudes = max(magnitudes, (BitVec)load(from + i) & 0x7fffffff);
+    const Vec step = (Vec)fold(magnitudes, [](BitVec a, BitVec b) { return max(a, b); }) * (1.f / kInputLimit);
+    const Vec rounder = splat(0x1.8p23f), inverse = splat(1 / step[0]);
+    BitVec sums{};
+    for (int i = 0; i < Span; i += kLanes) {
+      const BitVec levels = (BitVec)fma(load(from + i), inverse, rounder) - (BitVec)rounder;
+      store_bytes(values + i, levels);
+      sums += levels;
     }
-    for (int i = 0; i < kGroupVectors; ++i) parts[i] = load(row + i * kLanes);
-  }
-
-  float largest() const {
-    Vec best = splat(1e-30f);
-    for (const Vec part : parts) best = max(max(part, -part), best);
-    return reduce_max(best);
-  }
-
-  // Writes round(value / scale) + offset, and returns the sum without the offsets.
-  int32_t round_to(void* bytes, float scale, int offset) const {
-    const Vec rounder = splat(0x1.8p23f), inverse = splat(1 / scale);
-    Vec sum{};
-    for (int i = 0; i < kGroupVectors; ++i) {
-      const Vec shifted = fma(parts[i], inverse, rounder);
-      sum += shifted - rounder;
-      store_bytes((int8_t*)bytes + i * kLanes, (BitVec)shifted + offset);
-    }
-    const float total = reduce_sum(sum);
-    return total == total ? int32_t(total) : 0;
+    const int16_t sum = fold(sums, [](BitVec a, BitVec b) { return a + b; })[0];
+    scale = step[0], start = -offset * sum, total = scale * sum;
   }
 };
 
-// sums[Rows][kPanelWidth] = x * weights, with x laid out as [groups, Rows].
-template <int Rows>
-__attribute__((noinline)) void multiply_tile(const InputGroup* x, const WeightGroup* weights, int64_t groups,
-                                             Prefetch prefetch, Vec (*sums)[2]) {
+template <int Bits>
+inline std::pair<IntVec, IntVec> load_line(const uint8_t* line) {
+  const auto first = load_as<BitVec>(line);
+  if constexpr (Bits == 4) return {(IntVec)(first & 0x0f0f0f0f), (IntVec)(first >> 4 & 0x0f0f0f0f)};
+  return {(IntVec)first, load_as<IntVec>(line + sizeof first)};
+}
+
+template <int Bits>
+inline IntVec add_products(IntVec sum, IntVec codes, IntVec inputs) {
+  if constexpr (sums_in_halves(Bits)) return add_halves(sum, pair_products(codes, inputs));
+  if constexpr (is_signed(Bits)) return sum + join_halves(signed_pair_products(codes, inputs));
+  return add_quad_products(sum, codes, inputs);
+}
+
+// sums[Rows][kPanelWidth] = x * panel, with x laid out as [spans, Rows].
+template <int Bits, int Span, int Rows>
+__attribute__((noinline)) void multiply_tile(const Inputs<Span>* x, const uint8_t* panel, int64_t groups,
+                                             const Format format, Prefetch prefetch, Vec (*sums)[2]) {
+  constexpr int kLine = line_bytes(Bits), kHalves = kPanelWidth * sizeof(Float16);
   std::fill_n(sums[0], 2 * Rows, Vec{});
-  for (const WeightGroup* end = weights + groups; weights < end; ++weights, x += Rows) {
-    IntVec low[Rows], high[Rows];
+  for (; groups > 0; --groups) {
+    const auto* scales = (const Float16*)panel;
+    prefetch.fetch<kHalves>(panel), panel += kHalves;
+    if (format.has_zeros) prefetch.fetch<kHalves>(panel), panel += kHalves;
+
+    for (int64_t left = format.group_size; left > 0; left -= Span, x += Rows) {
+      IntVec low[Rows], high[Rows];
 #pragma GCC unroll 16
-    for (int row = 0; row < Rows; ++row) low[row] = high[row] = IntVec{} + x[row].start;
-    prefetch.fetch<kPanelWidth * 2>(weights->scales);
+      for (int row = 0; row < Rows; ++row) low[row] = high[row] = IntVec{} + (sums_in_halves(Bits) ? 0 : x[row].start);
 #pragma GCC unroll 1
-    for (int quad = 0; quad < kQuads; ++quad) {
-      prefetch.fetch<kPanelWidth * 4>(weights->quads[quad]);
-      const auto first = load_as<IntVec>(weights->quads[quad][0]);
-      const auto second = load_as<IntVec>(weights->quads[quad][kLanes]);
+      for (int input = 0; input < Span; input += 4, panel += kLine) {
+        prefetch.fetch<kLine>(panel);
+        const auto [first, second] = load_line<Bits>(panel);
+#pragma GCC unroll 16
+        for (int row = 0; row < Rows; ++row) {
+          const IntVec inputs = IntVec{} + load_as<int32_t>(x[row].values + input);
+          low[row] = add_products<Bits>(low[row], first, inputs);
+          high[row] = add_products<Bits>(high[row], second, inputs);
+        }
+      }
+
+      const Vec low_scales = load(scales), high_scales = load(scales + kLanes);
 #pragma GCC unroll 16
       for (int row = 0; row < Rows; ++row) {
-        const IntVec inputs = IntVec{} + load_as<int32_t>(x[row].values + 4 * quad);
-        low[row] = add_byte_products(low[row], first, inputs);
-        high[row] = add_byte_products(high[row], second, inputs);
+        const auto add = [&](Vec& sum, IntVec products, Vec steps) {
+          if (sums_in_halves(Bits)) products = join_halves(products) + x[row].start;
+          sum = fma(__builtin_convertvector(products, Vec), steps * x[row].scale, sum);
+        };
+        add(sums[row][0], low[row], low_scales), add(sums[row][1], high[row], high_scales);
       }
-    }
-    const Vec low_scales = load(weights->scales), high_scales = load(weights->scales + kLanes);
+      if (!format.has_zeros) continue;
+      for (int half = 0; half < 2; ++half) {
+        const Vec shift = float(format.middle()) - load(scales + kPanelWidth + half * kLanes);
+        const Vec lift = shift * (half ? high_scales : low_scales);
 #pragma GCC unroll 16
-    for (int row = 0; row < Rows; ++row) {
-      sums[row][0] = fma(__builtin_convertvector(low[row], Vec), low_scales * x[row].scale, sums[row][0]);
-      sums[row][1] = fma(__builtin_convertvector(high[row], Vec), high_scales * x[row].scale, sums[row][1]);
+        for (int row = 0; row < Rows; ++row) sums[row][half] = fma(lift, splat(x[row].total), sums[row][half]);
+      }
     }
   }
 }
 
-void multiply_block(Matrix x, const PackedWeight& weight, Matrix out) {
-  const int64_t groups = ceil_div(weight.inputs, kGroup), tiles = ceil_div(x.rows, kTileRows);
-  const auto tile_start = [&](int64_t tile) { return x.rows * tile / tiles; };
-  thread_local std::vector<InputGroup> memory;
-  memory.resize(std::max<size_t>(memory.size(), x.rows * groups));
-  InputGroup* const inputs = memory.data();
+// The inputs of a span's columns, in place if they lie side by side, and else in `spare`.
+template <int Span>
+const float* inputs_of(const float* row, int64_t first, const QuantizedWeight& weight, float (&spare)[Span]) {
+  if (weight.order.empty() && first + Span <= weight.inputs) [[likely]] return row + first;
+  for (int i = 0; i < Span; ++i) {
+    const int64_t input = weight.input_of(first + i);
+    spare[i] = input < 0 ? 0 : row[input];
+  }
+  return spare;
+}
 
-  parallel_for(tiles, [&](int64_t tile) {
-    InputGroup* to = inputs + tile_start(tile) * groups;
-    for (int64_t first = 0; first < x.columns; first += kGroup)
-      for (int64_t row = tile_start(tile); row < tile_start(tile + 1); ++row, ++to) {
-        const Group group(x[row] + first, x.columns - first);
-        to->scale = group.largest() / kInputLimit;
-        to->start = -kWeightOffset * group.round_to(to->values, to->scale, 0);
-      }
+template <int Bits, int Span>
+void multiply_block(Matrix x, const QuantizedWeight& weight, Matrix out) {
+  const int64_t spans = weight.columns() / Span, tiles = ceil_div(x.rows, kTileRows);
+  const auto tile_start = [&](int64_t tile) { return x.rows * tile / tiles; };
+  thread_local std::vector<Inputs<Span>> memory;
+  memory.resize(std::max<size_t>(memory.size(), x.rows * spans));
+  Inputs<Span>* const inputs = memory.data();
+
+  const int64_t pieces = ceil_div(x.rows / tiles * x.columns, kTaskInputs);
+  parallel_for(tiles * pieces, [&](int64_t task) {
+    const int64_t tile = task / pieces, piece = task % pieces;
+    const int64_t start = tile_start(tile), rows = tile_start(tile + 1) - start;
+    float spare[Span];
+    for (int64_t span = spans * piece / pieces, end = spans * (piece + 1) / pieces; span < end; ++span)
+      for (int64_t row = 0; row < rows; ++row)
+        inputs[start * spans + span * rows + row].round(inputs_of(x[start + row], span * Span, weight, spare),
+                                                        offset_of(Bits));
   });
 
-  for_each_panel(weight, groups * kGroupBytes, [&](int64_t panel) {
-    const WeightGroup* weights = (const WeightGroup*)weight.panels + panel * groups;
+  const int64_t bytes = weight.panel_bytes();
+  for_each_panel(weight.outputs, bytes, [&](int64_t panel) {
+    const uint8_t* const groups = weight.panels + panel * bytes;
     for (int64_t tile = 0; tile < tiles; ++tile) {
       const int64_t start = tile_start(tile), rows = tile_start(tile + 1) - start;
-      const Prefetch prefetch(weights, groups * kGroupBytes, groups * kGroupBytes, tile, tiles);
+      const Prefetch prefetch(groups, bytes, bytes, tile, tiles);
       Vec sums[kTileRows][2];
-      with_constant<kTileRows>(
-          rows, [&]<int Rows>() { multiply_tile<Rows>(inputs + start * groups, weights, groups, prefetch, sums); });
+      with_constant<kTileRows>(rows, [&]<int Rows>() {
+        multiply_tile<Bits, Span, Rows>(inputs + start * spans, groups, weight.groups, weight.format, prefetch, sums);
+      });
       for (int64_t row = 0; row < rows; ++row)
         for (int half = 0; half < 2; ++half) {
           const int64_t column = panel * kPanelWidth + half * kLanes;
@@ -127,47 +163,80 @@ void multiply_block(Matrix x, const PackedWeight& weight, Matrix out) {
   });
 }
 
+template <int Bits>
+void multiply(Matrix x, const QuantizedWeight& weight, Matrix out) {
+  if constexpr (!sums_in_halves(Bits))
+    if (weight.format.group_size % 64 == 0) return multiply_block<Bits, 64>(x, weight, out);
+  multiply_block<Bits, 32>(x, weight, out);
+}
+
+// Where one output's part of a group lies.
+struct Place {
+  Float16 *scale, *zero;
+  uint8_t* codes;  // the first four; the next are a line further on
+  int shift;       // of a nibble
+
+  Place(const QuantizedWeight& weight, int64_t output, int64_t group) {
+    const Format& format = weight.format;
+    uint8_t* const start = weight.panels + output / kPanelWidth * weight.panel_bytes() + group * format.group_bytes();
+    const int column = output % kPanelWidth;
+    scale = (Float16*)start + column, zero = scale + kPanelWidth;
+    codes = start + format.header_bytes() + 4 * (format.bits == 4 ? column % kLanes : column);
+    shift = format.bits == 4 ? column / kLanes * 4 : 0;
+  }
+};
+
+float value_of(Float16 half) {
+  const Float16 lanes[kLanes] = {half};
+  return load(lanes)[0];
+}
+
 }  // namespace
 
-void quantized_linear(Matrix x, const PackedWeight& weight, Matrix out) {
+void quantized_linear(Matrix x, const QuantizedWeight& weight, Matrix out) {
   const int64_t blocks = ceil_div(x.rows, kBlockRows);
+  auto* const run = weight.format.bits == 4 ? multiply<4> : weight.format.bits == 8 ? multiply<8> : multiply<kFastByteBits>;
   for (int64_t i = 0; i < blocks; ++i) {
     const int64_t first = x.rows * i / blocks, rows = x.rows * (i + 1) / blocks - first;
-    multiply_block({x[first], rows, x.columns}, weight, {out[first], rows, out.columns});
+    run({x[first], rows, x.columns}, weight, {out[first], rows, out.columns});
   }
 }
 
-void quantize(const void* source, Element element, const PackedWeight& weight) {
-  const int64_t groups = ceil_div(weight.inputs, kGroup);
-  with_float_type(element, [&]<class T>() {
-    parallel_for(ceil_div(weight.outputs, kPanelWidth), [&](int64_t panel) {
-      WeightGroup* const packed = (WeightGroup*)weight.panels + panel * groups;
-      const int64_t columns = std::min<int64_t>(kPanelWidth, weight.outputs - panel * kPanelWidth);
-      if (columns < kPanelWidth) std::fill_n(packed, groups, WeightGroup{});
-      for (int64_t column = 0; column < columns; ++column)
-        for (int64_t index = 0; index < groups; ++index) {
-          const T* row = (const T*)source + (panel * kPanelWidth + column) * weight.inputs;
-          const Group group(row + index * kGroup, weight.inputs - index * kGroup);
-          // Rounded up, so that no weight passes the limit.
-          const uint32_t scale = (std::bit_cast<uint32_t>(group.largest() / kWeightLimit) + 0xffff) >> 16;
-          packed[index].scales[column].bits = scale;
-          uint8_t bytes[kQuads][4];
-          group.round_to(bytes, std::bit_cast<float>(scale << 16), kWeightOffset);
-          for (int quad = 0; quad < kQuads; ++quad) std::memcpy(packed[index].quads[quad][column], bytes[quad], 4);
+void pack_codes(const Codes& source, const QuantizedWeight& weight) {
+  const Format format = weight.format;
+  // Subtracts from four codes at once. It flips their top bit if they are to be signed.
+  const uint32_t change = uint32_t(format.middle() - offset_of(format.bits)) * 0x01010101;
+  parallel_for(ceil_div(weight.outputs, kPanelWidth), [&](int64_t panel) {
+    std::fill_n(weight.panels + panel * weight.panel_bytes(), weight.panel_bytes(), 0);
+    for (int64_t group = 0; group < weight.groups; ++group)
+      for (int64_t output = panel * kPanelWidth; output < std::min(weight.outputs, (panel + 1) * kPanelWidth); ++output) {
+        const Place place(weight, output, group);
+        const int64_t index = output * weight.groups + group;
+        *place.scale = source.scales[index];
+        if (format.has_zeros) *place.zero = source.zeros[index];
+        uint8_t* to = place.codes;
+        for (int64_t input = 0; input < format.group_size; input += 4, to += line_bytes(format.bits)) {
+          const auto codes = load_as<uint32_t>(source.codes + index * format.group_size + input);
+          const uint32_t word = load_as<uint32_t>(to) | (is_signed(format.bits) ? codes ^ change : codes - change) << place.shift;
+          std::memcpy(to, &word, sizeof word);
         }
-    });
+      }
   });
 }
 
-void quantized_embed(Indices token_ids, const PackedWeight& weight, Matrix out) {
+void quantized_embed(Indices token_ids, const QuantizedWeight& weight, Matrix out) {
   check_indices(token_ids, weight.outputs, "token id");
+  const Format format = weight.format;
   parallel_for(out.rows, [&](int64_t row) {
-    const int64_t token = token_ids[row], column = token % kPanelWidth;
-    const WeightGroup* groups = (const WeightGroup*)weight.panels + token / kPanelWidth * ceil_div(weight.inputs, kGroup);
-    for (int64_t input = 0; input < weight.inputs; ++input) {
-      const WeightGroup& group = groups[input / kGroup];
-      const float scale = std::bit_cast<float>(uint32_t(group.scales[column].bits) << 16);
-      out[row][input] = (group.quads[input % kGroup / 4][column][input % 4] - kWeightOffset) * scale;
+    for (int64_t group = 0; group < weight.groups; ++group) {
+      const Place place(weight, token_ids[row], group);
+      const float scale = value_of(*place.scale), zero = format.has_zeros ? value_of(*place.zero) : format.middle();
+      for (int64_t i = 0; i < format.group_size; ++i) {
+        const uint8_t byte = place.codes[i / 4 * line_bytes(format.bits) + i % 4];
+        const uint8_t code = (format.bits == 4 ? byte >> place.shift & 15 : byte) + format.middle() - offset_of(format.bits);
+        if (const int64_t input = weight.input_of(group * format.group_size + i); input >= 0)
+          out[row][input] = (code - zero) * scale;
+      }
     }
   });
 }

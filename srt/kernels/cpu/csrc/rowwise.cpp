@@ -23,6 +23,17 @@ void fill_row(Matrix out, int64_t row, const Body& body) {
     store_upto(out[row] + i, out.columns - i, body(i, out.columns - i));
 }
 
+void normalize(const float* x, const float* gain, float eps, int64_t size, float* out) {
+  Vec squares{};
+  for (int64_t i = 0; i < size; i += kLanes) {
+    const Vec value = load_upto(x + i, size - i);
+    squares = fma(value, value, squares);
+  }
+  const float scale = 1 / std::sqrt(reduce_sum(squares) / size + eps);
+  for (int64_t i = 0; i < size; i += kLanes)
+    store_upto(out + i, size - i, load_upto(x + i, size - i) * scale * load_upto(gain + i, size - i));
+}
+
 template <class T>
 void rotate(const float* head, const float* rotation, int64_t half, T* out) {
   for (int64_t i = 0; i < half; i += kLanes) {
@@ -43,22 +54,28 @@ void add(Matrix x, Matrix y, Matrix out) {
   });
 }
 
+void add_bias(Matrix x, const float* bias, Matrix out) {
+  for_each_row(x, [&](int64_t row) {
+    fill_row(out, row, [&](int64_t i, int64_t left) { return load_upto(x[row] + i, left) + load_upto(bias + i, left); });
+  });
+}
+
 void take_rows(Matrix x, Indices rows, Matrix out) {
   check_indices(rows, x.rows, "row");
   for_each_row(out, [&](int64_t row) { std::copy_n(x[rows[row]], x.columns, out[row]); });
 }
 
 void rms_norm(Matrix x, const float* gain, float eps, Matrix out) {
-  for_each_row(x, [&](int64_t row) {
-    Vec squares{};
-    for (int64_t i = 0; i < x.columns; i += kLanes) {
-      const Vec value = load_upto(x[row] + i, x.columns - i);
-      squares = fma(value, value, squares);
-    }
-    const float scale = 1 / std::sqrt(reduce_sum(squares) / x.columns + eps);
-    fill_row(out, row, [&](int64_t i, int64_t left) {
-      return load_upto(x[row] + i, left) * scale * load_upto(gain + i, left);
-    });
+  for_each_row(x, [&](int64_t row) { normalize(x[row], gain, eps, x.columns, out[row]); });
+}
+
+void norm_heads(Matrix qkv, const float* query_gain, const float* key_gain, int64_t head_size, int64_t kv_heads,
+                float eps, Matrix out) {
+  const int64_t values = qkv.columns - kv_heads * head_size, keys = values - kv_heads * head_size;
+  for_each_row(qkv, [&](int64_t row) {
+    for (int64_t at = 0; at < values; at += head_size)
+      normalize(qkv[row] + at, at < keys ? query_gain : key_gain, eps, head_size, out[row] + at);
+    std::copy(qkv[row] + values, qkv[row + 1], out[row] + values);
   });
 }
 

@@ -49,6 +49,8 @@ inline V load_as(const void* from) {
 
 inline Vec splat(float x) { return x - Vec{}; }
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
+inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
+inline BitVec max(BitVec a, BitVec b) { return a > b ? a : b; }
 
 // a * b + c
 inline Vec fma(Vec a, Vec b, Vec c) {
@@ -136,21 +138,57 @@ inline void store_bytes(void* to, BitVec bits) {
   std::memcpy(to, &bytes, sizeof bytes);
 }
 
-// Adds to each lane the dot product of its four bytes of `a` (0 to 127) and `b` (-127 to 127).
-inline IntVec add_byte_products(IntVec sum, IntVec a, IntVec b) {
-#if defined(__AVX512VNNI__)
-  return (IntVec)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
-#elif defined(__AVX512F__)
-  return sum + (IntVec)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)a, (__m512i)b), _mm512_set1_epi16(1));
+// A lane as four bytes, or as two 16-bit halves.
+using ShortVec = int16_t __attribute__((vector_size(4 * kLanes)));
+
+inline IntVec add_halves(IntVec a, IntVec b) { return (IntVec)((ShortVec)a + (ShortVec)b); }
+
+// The sum of each lane's halves.
+inline IntVec join_halves(IntVec x) {
+#if defined(__AVX512F__)
+  return (IntVec)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1));
 #elif defined(__AVX2__)
-  return sum + (IntVec)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)a, (__m256i)b), _mm256_set1_epi16(1));
+  return (IntVec)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1));
 #else
-  using ShortVec = int16_t __attribute__((vector_size(4 * kLanes)));
-  const auto x = (ShortVec)a, y = (ShortVec)b;
-  const auto pairs = (IntVec)((x & 0xff) * (y << 8 >> 8) + (x >> 8) * (y >> 8));
-  return sum + (pairs << 16 >> 16) + (pairs >> 16);
+  return (x << 16 >> 16) + (x >> 16);
 #endif
 }
+
+// In each half, the dot product of its two bytes of `a` (0 to 128) and `b` (-127 to 127).
+inline IntVec pair_products(IntVec a, IntVec b) {
+#if defined(__AVX512F__)
+  return (IntVec)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+  return (IntVec)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+#else
+  const auto x = (ShortVec)a, y = (ShortVec)b;
+  return (IntVec)((x & 0xff) * (y << 8 >> 8) + (x >> 8 & 0xff) * (y >> 8));
+#endif
+}
+
+// The same for signed bytes of `a`, whose signs x86 must move to `b`.
+inline IntVec signed_pair_products(IntVec a, IntVec b) {
+#if defined(__AVX512F__)
+  const auto flipped = _mm512_mask_sub_epi8((__m512i)b, _mm512_movepi8_mask((__m512i)a), __m512i{}, (__m512i)b);
+  return pair_products((IntVec)_mm512_abs_epi8((__m512i)a), (IntVec)flipped);
+#elif defined(__AVX2__)
+  return pair_products((IntVec)_mm256_abs_epi8((__m256i)a), (IntVec)_mm256_sign_epi8((__m256i)b, (__m256i)a));
+#else
+  const auto x = (ShortVec)a, y = (ShortVec)b;
+  return (IntVec)((x << 8 >> 8) * (y << 8 >> 8) + (x >> 8) * (y >> 8));
+#endif
+}
+
+// Adds to each lane the dot product of its four bytes. VNNI does it in one step, for `a` up to 255.
+#if defined(__AVX512VNNI__)
+constexpr bool kHasQuadProducts = true;
+inline IntVec add_quad_products(IntVec sum, IntVec a, IntVec b) {
+  return (IntVec)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
+#else
+constexpr bool kHasQuadProducts = false;
+inline IntVec add_quad_products(IntVec sum, IntVec a, IntVec b) { return sum + join_halves(pair_products(a, b)); }
+#endif
 
 // Some CPUs multiply two bfloat16 pairs a lane in the time of one float.
 #if defined(__AVX512BF16__)
@@ -190,6 +228,15 @@ inline Vec interleave(Vec a, Vec b, std::index_sequence<Lane...>) {
 // {a[0], b[0], a[1], b[1], ...}, and the same from the middle on.
 inline Vec zip_low(Vec a, Vec b) { return interleave<0>(a, b, std::make_index_sequence<kLanes>{}); }
 inline Vec zip_high(Vec a, Vec b) { return interleave<kLanes / 2>(a, b, std::make_index_sequence<kLanes>{}); }
+
+// Every lane gets all the lanes, combined by an operation whose order does not matter.
+template <class Combine>
+inline BitVec fold(BitVec x, const Combine& combine) {
+#pragma GCC unroll 4
+  for (int width = 1; width < kLanes; width *= 2)
+    x = combine((BitVec)zip_low((Vec)x, (Vec)x), (BitVec)zip_high((Vec)x, (Vec)x));
+  return x;
+}
 
 inline float reduce_sum(Vec x) {
   for (int width = 1; width < kLanes; width *= 2) x = zip_low(x, x) + zip_high(x, x);
