@@ -12,11 +12,16 @@ class Answer:
         self.finish: Finish | None = None
         self._sampling = sampling
         self._detokenizer = detokenizer
+        self._stop_ids = frozenset(sampling.stop_token_ids)
         self._length = 0
         self._text = ""  # decoded and not yet taken
+        self._characters_taken = 0
+        self._offsets: list[int] = []
 
     def extend(self, token_ids: list[int]) -> list[int]:
         """Adds tokens up to the one that ends the answer, and returns those that it added."""
+        if token_ids and not self._sampling.max_new_tokens:
+            self.finish = self.finish or Finish("length")
         for index, token_id in enumerate(token_ids):
             if self.finish:
                 return token_ids[:index]
@@ -32,14 +37,22 @@ class Answer:
         stops = () if self.finish else self._sampling.stop
         cut = min((_partial_match(self._text, stop) for stop in stops), default=len(self._text))
         text, self._text = self._text[:cut], self._text[cut:]
+        self._characters_taken += cut
         return text
+
+    def take_offsets(self) -> list[int]:
+        """For each new token, if logprobs are wanted: the characters of the answer before it."""
+        offsets, self._offsets = self._offsets, []
+        return offsets
 
     def _push(self, token_id: int) -> None:
         sampling = self._sampling
         may_stop = self._length >= sampling.min_new_tokens
-        is_stop_token = may_stop and token_id in sampling.stop_token_ids
+        is_stop_token = may_stop and token_id in self._stop_ids
         searched = len(self._text)
         self._length += 1
+        if sampling.logprobs:
+            self._offsets.append(self._characters_taken + searched)
         if sampling.no_stop_trim or not is_stop_token:
             self._text += self._detokenizer.push(token_id)
 

@@ -64,7 +64,6 @@ class Counts(msgspec.Struct):
 
 class RequestCounts(Counts):
     retractions: int = 0
-    queue_seconds: float | None = None  # until it was first admitted
 
 
 class ServerCounts(Counts):

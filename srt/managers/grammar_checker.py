@@ -33,8 +33,8 @@ class _Verdict(msgspec.Struct):
 class GrammarChecker:
     """The process starts on first use, and ends with this one."""
 
-    def __init__(self, tokenizer_json: str, vocab_size: int, end_token_id: int) -> None:
-        self._vocabulary = (tokenizer_json, vocab_size, end_token_id)
+    def __init__(self, tokenizer_json: str, vocab_size: int) -> None:
+        self._vocabulary = (tokenizer_json, vocab_size)
         self._process: subprocess.Popen[bytes] | None = None
         self._thread = ThreadPoolExecutor(1, "grammar")  # the only one that talks to the process
         self._verdict = lru_cache(_REMEMBERED)(self._ask)

@@ -105,6 +105,7 @@ class RequestOutput(msgspec.Struct):
     token_ids: list[int]
     counts: RequestCounts
     finish: Finish | None = None
+    queue_seconds: float | None = None  # until its first admission; in the first output after it
     # Only for a request that asked for them.
     logprobs: list[TokenLogprob] = []  # of token_ids
     text_offsets: list[int] = []  # of token_ids, with logprobs: the characters before each
@@ -141,7 +142,7 @@ class Admission(msgspec.Struct):
     prompt_length: int
     prefix_slots: list[int]  # KV of the leading tokens; at least one token is left to compute
     sampling: SamplingParams
-    scored_length: int = 0  # the prompt's logprobs before this position are known or unwanted
+    first_unscored: int | None = None  # the next prompt position whose logprob is wanted, if any
 
 
 class Assignment(msgspec.Struct):
@@ -180,7 +181,7 @@ class Progress(msgspec.Struct):
     is_requests_fault: bool = False  # as in Finish
     # Only for a request that asked for them.
     logprobs: list[TokenLogprob] = []  # of token_ids
-    prompt_logprobs: list[TokenLogprob] = []  # from Admission.scored_length on
+    prompt_logprobs: list[TokenLogprob] = []  # from Admission.first_unscored on
     tree: TracedTree | None = None
 
 

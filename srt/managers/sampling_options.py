@@ -42,7 +42,7 @@ class CommonOptions(msgspec.Struct, kw_only=True):
 
 
 class SamplingOptions(CommonOptions, kw_only=True):
-    max_new_tokens: MinTokens | None = None  # 0 only reads the prompt
+    max_new_tokens: MinTokens | None = None  # 0 is for the prompt's logprobs alone
     min_new_tokens: MinTokens = 0
     sampling_seed: int | None = None
 

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
@@ -17,6 +18,7 @@ from srt.managers.messages import (
     GenerateRequest,
     Progress,
     RequestOutput,
+    RoundTrace,
     SchedulerStatus,
     StepPlan,
     StepResult,
@@ -24,12 +26,14 @@ from srt.managers.messages import (
 )
 from srt.managers.slot_ledger import Lease, SlotLedger
 from srt.managers.tally import Tally
-from srt.sampling.params import SamplingParams
+from srt.sampling.params import SamplingParams, TokenLogprob
 from srt.server_args import ServerArgs
 
 # A request is admitted only if everyone then has room for this many more tokens. Otherwise its
 # prefill would often be wasted by a retraction a step later.
 _HEADROOM = 32
+# Prompt tokens that get logprobs in one step. Each takes a row of logits, of up to a megabyte.
+_MOST_SCORED = 256
 
 
 @dataclass(slots=True)
@@ -39,6 +43,17 @@ class _Request:
     sampling: SamplingParams
     answer: Answer
     counts: RequestCounts = field(default_factory=RequestCounts)
+    arrived: float = field(default_factory=time.monotonic)
+    queue_seconds: float | None = None  # until it is reported
+    first_unscored: int | None = None  # as in Admission
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)  # go with the first output
+
+    def add_prompt_logprobs(self, logprobs: list[TokenLogprob]) -> None:
+        if self.first_unscored is not None:
+            self.prompt_logprobs += logprobs
+            self.first_unscored += len(logprobs)
+            if self.first_unscored >= len(self.token_ids):
+                self.first_unscored = None
 
 
 @dataclass(slots=True)
@@ -57,7 +72,25 @@ class _Running:
     @property
     def slots_needed_soon(self) -> int:
         tokens_left = self.request.sampling.max_new_tokens - self.request.counts.completion_tokens
-        return self.num_uncomputed + min(tokens_left - 1, _HEADROOM)  # the last token needs no KV
+        to_come = max(tokens_left - 1, 0)  # the last token needs no KV
+        return self.num_uncomputed + min(to_come, _HEADROOM)
+
+
+@dataclass(slots=True)
+class _Budget:
+    """What one step may still read of prompts."""
+
+    tokens: int
+    scored: int = _MOST_SCORED
+
+    def take_chunk(self, running: _Running, room: int = sys.maxsize) -> int:
+        length = min(running.num_uncomputed, self.tokens, room)
+        if (first := running.request.first_unscored) is not None:
+            unscored = first - 1 - len(running.lease.slots)  # a token's logits come one before it
+            length = min(length, unscored + self.scored)
+            self.scored -= max(length - unscored, 0)
+        self.tokens -= length
+        return length
 
 
 class Scheduler:
@@ -77,6 +110,9 @@ class Scheduler:
         self._running: dict[int, _Running] = {}  # oldest first
         self._in_flight: dict[int, Assignment] = {}  # between plan and apply
         self._released: list[int] = []  # the worker has not been told yet
+        self._retracted: list[int] = []  # of those
+        self._is_flushed = False  # since the last plan
+        self._worker_has_tokenizer = False
         self._outputs: list[RequestOutput] = []
         self.tally = Tally()
 
@@ -85,9 +121,13 @@ class Scheduler:
         skipped_ids = self._special_ids if sampling.skip_special_tokens else frozenset()
         answer = Answer(sampling, Detokenizer(self._tokenizer, skipped_ids))
         request = _Request(message.request_id, list(message.prompt_ids), sampling, answer)
+        if sampling.logprobs and (start := sampling.logprobs.prompt_start) is not None:
+            request.first_unscored = start
+            first = request.token_ids[start : start + 1]
+            request.add_prompt_logprobs([TokenLogprob(token, None) for token in first])
         if problem := _why_impossible(message, self._info):
             self._end(request, Finish("error", message=problem))
-        elif sampling.max_new_tokens == 0:
+        elif sampling.max_new_tokens == 0 and request.first_unscored is None:
             self._end(request, Finish("length"))
         else:
             self._waiting[request.id] = request
@@ -101,6 +141,10 @@ class Scheduler:
             if request_id not in self._in_flight:  # else the worker is writing to its slots
                 self._release(running)
 
+    def flush_cache(self) -> None:
+        self._ledger.flush(it.request.sampling.cache_salt for it in self._running.values())
+        self._is_flushed = True
+
     def plan(self) -> StepPlan | None:
         """The next step, which may do no more than release requests. None when idle."""
         assert not self._in_flight, "the last plan has not been applied"
@@ -111,15 +155,23 @@ class Scheduler:
         if not (assignments or self._released):
             return None
         self._in_flight = {assignment.request_id: assignment for assignment in assignments}
-        released, self._released = self._released, []
-        return StepPlan(released, admissions, assignments, len(self._waiting))
+        waiting = len(self._waiting)
+        plan = StepPlan(
+            self._released, admissions, assignments, waiting, self._retracted, self._is_flushed
+        )
+        self._released, self._retracted, self._is_flushed = [], [], False
+        if not self._worker_has_tokenizer and any(
+            it.sampling.grammar is not None for it in admissions
+        ):
+            plan.tokenizer_json, self._worker_has_tokenizer = self._tokenizer.to_str(), True
+        return plan
 
     def apply(self, result: StepResult) -> None:
         assignments, self._in_flight = self._in_flight.values(), {}
         are_rounds = [self._running[work.request_id].is_decoding for work in assignments]
         self.tally.start_step(result.times, are_rounds)
         for assignment, progress in zip(assignments, result.progress, strict=True):
-            self._advance(self._running[assignment.request_id], assignment, progress)
+            self._advance(self._running[assignment.request_id], assignment, progress, result)
 
     def take_outputs(self) -> list[RequestOutput]:
         outputs, self._outputs = self._outputs, []
@@ -136,6 +188,7 @@ class Scheduler:
             cached_slots=self._ledger.cache.num_evictable,
             used_slots=self._ledger.cache.num_locked + own + in_flight,
             totals=copy.copy(self.tally.totals),
+            waiting_tokens=sum(len(request.token_ids) for request in self._waiting.values()),
         )
 
     def _decoding(self) -> list[_Running]:
@@ -146,40 +199,41 @@ class Scheduler:
         self._release(running)
         request = running.request
         request.counts.retractions += 1
+        self._retracted.append(request.id)
         self._waiting[request.id] = request
         self._waiting.move_to_end(request.id, last=False)
 
     def _plan_prefill(self) -> tuple[dict[int, int], list[Admission]]:
         """Spends the step's budget. Returns each request's chunk length, and who is new."""
-        budget = self._info.chunked_prefill_size
-        if budget < 0:
-            budget = sys.maxsize
+        size = self._info.chunked_prefill_size
+        budget = _Budget(sys.maxsize if size < 0 else size)
         chunks: dict[int, int] = {}
         admissions: list[Admission] = []
         room = self._ledger.num_available - len(self._decoding())
         for running in self._running.values():
-            if not running.is_decoding and (length := min(running.num_uncomputed, budget, room)):
+            if not running.is_decoding and (length := budget.take_chunk(running, room)):
                 chunks[running.request.id] = length
-                budget -= length
                 room -= length
-        while budget and (admitted := self._admit_next()):
+        while budget.tokens and budget.scored and (admitted := self._admit_next()):
             admissions.append(_admission(admitted))
             if not admitted.is_decoding:
-                chunks[admitted.request.id] = length = min(admitted.num_uncomputed, budget)
-                budget -= length
+                chunks[admitted.request.id] = budget.take_chunk(admitted)
         return chunks, admissions
 
     def _admit_next(self) -> _Running | None:
         if not self._waiting or len(self._running) >= self._max_running:
             return None
         request = next(iter(self._waiting.values()))
-        lease = self._ledger.open(request.token_ids, request.sampling.cache_salt)
+        # The cache has no logits, so it stops short of those that are wanted.
+        reusable = request.token_ids[: request.first_unscored]
+        lease = self._ledger.open(reusable, request.sampling.cache_salt)
         candidate = _Running(request, lease)
         needed = sum(running.slots_needed_soon for running in (*self._running.values(), candidate))
         if needed > self._ledger.num_available:
             self._ledger.close(lease, request.token_ids)
             return None
         if not request.counts.retractions:
+            request.queue_seconds = time.monotonic() - request.arrived
             self.tally.count_prompt(request.counts, len(request.token_ids), len(lease.slots))
         del self._waiting[request.id]
         self._running[request.id] = candidate
@@ -197,10 +251,13 @@ class Scheduler:
             assignments.append(Assignment(request_id, length, self._ledger.allocate(length)))
         return assignments
 
-    def _advance(self, running: _Running, assignment: Assignment, progress: Progress) -> None:
-        """Cuts a step's tokens at the first stop. Text, usage and KV all follow from that cut."""
+    def _advance(
+        self, running: _Running, assignment: Assignment, progress: Progress, step: StepResult
+    ) -> None:
+        """Cuts a step's tokens at the first stop. All that is reported, and the KV, follow."""
         request = running.request
-        is_round = running.is_decoding
+        is_round, was_open = running.is_decoding, not request.answer.finish
+        request.add_prompt_logprobs(progress.prompt_logprobs)
         token_ids = request.answer.extend(progress.token_ids)
         # Every token but the last was a draft that the target agreed with, and has its KV.
         accepted_drafts = max(len(token_ids) - 1, 0)
@@ -210,12 +267,22 @@ class Scheduler:
         if token_ids:
             request.token_ids += token_ids
             self.tally.count_tokens(request.counts, progress, len(token_ids), is_round)
-            self._emit(request, token_ids)
+            output = self._emit(request, token_ids)
+            output.logprobs = progress.logprobs[: len(token_ids)]
+            if tree := progress.tree:
+                tree.path = tree.path[:accepted_drafts]
+                first = request.counts.completion_tokens - len(token_ids)
+                output.trace = RoundTrace(first, tree, step.times, len(step.progress))
         elif progress.error is not None:
-            # A NaN can spoil earlier rows of its chunk, and that chunk may be shared by now.
-            self._ledger.cache.forget(request.sampling.cache_salt)
-            if not request.answer.finish:
-                self._end(request, Finish("error", message=progress.error))
+            if not progress.is_requests_fault:
+                # A NaN can spoil earlier rows of its chunk, and that chunk may be shared by now.
+                self._ledger.cache.forget(request.sampling.cache_salt)
+            if was_open:
+                self._end(
+                    request, Finish("error", None, progress.error, progress.is_requests_fault)
+                )
+        elif was_open and request.answer.finish:  # it wanted its prompt's logprobs alone
+            self._emit(request, [])
 
         if request.answer.finish:
             self._release(running)
@@ -226,11 +293,14 @@ class Scheduler:
         request.answer.end(finish)
         self._emit(request, [])
 
-    def _emit(self, request: _Request, token_ids: list[int]) -> None:
-        text, counts = request.answer.take_text(), copy.copy(request.counts)
-        self._outputs.append(
-            RequestOutput(request.id, text, token_ids, counts, request.answer.finish)
-        )
+    def _emit(self, request: _Request, token_ids: list[int]) -> RequestOutput:
+        answer, counts = request.answer, copy.copy(request.counts)
+        output = RequestOutput(request.id, answer.take_text(), token_ids, counts, answer.finish)
+        output.queue_seconds, request.queue_seconds = request.queue_seconds, None
+        output.text_offsets = answer.take_offsets()
+        output.prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs, []
+        self._outputs.append(output)
+        return output
 
     def _release(self, running: _Running) -> None:
         del self._running[running.request.id]
@@ -247,6 +317,7 @@ def _admission(running: _Running) -> Admission:
         prompt_length=len(request.token_ids) - request.counts.completion_tokens,
         prefix_slots=list(running.lease.slots),
         sampling=request.sampling,
+        first_unscored=request.first_unscored,
     )
 
 

@@ -1,5 +1,6 @@
 """Who owns each KV slot: the allocator, the radix cache or one request."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from srt.mem_cache.radix_cache import Node, RadixCache
@@ -35,6 +36,12 @@ class SlotLedger:
         if (missing := count - self.allocator.num_free) > 0:
             self.allocator.free(self.cache.evict(max(missing, self._least_eviction)))
         return self.allocator.allocate(count)
+
+    def flush(self, salts_in_use: Iterable[str]) -> None:
+        """Frees what is cached. What running requests hold is hidden from later ones."""
+        self.allocator.free(self.cache.evict(self.cache.num_evictable))
+        for salt in salts_in_use:
+            self.cache.forget(salt)
 
     def open(self, token_ids: list[int], salt: str) -> Lease:
         """Starts from the longest cached prefix that leaves a token to compute."""

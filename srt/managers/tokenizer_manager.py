@@ -135,9 +135,7 @@ class TokenizerManager:
         model = self.model
         if not model.end_token_ids:
             raise RequestError(field, "needs a model with an end token, and this one names none")
-        self._grammars = self._grammars or GrammarChecker(
-            model.encoder.to_json(), model.vocab_size, min(model.end_token_ids)
-        )
+        self._grammars = self._grammars or GrammarChecker(model.encoder.to_json(), model.vocab_size)
         return await self._grammars.compile(kind, text, field)
 
     def submit(

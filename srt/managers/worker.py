@@ -1,24 +1,30 @@
 """The model worker, without its socket: the only part of the server that touches tensors."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from srt.distributed.ranks import ALONE, Ranks
 from srt.errors import LaunchError
 from srt.layers.attention.random_batch import HeadShape
 from srt.layers.attention.self_check import check_at_launch
 from srt.managers.messages import (
+    Admission,
     Assignment,
     Progress,
     StepPlan,
     StepResult,
     StepTimes,
+    TracedTree,
     WorkerConfig,
     WorkerInfo,
 )
-from srt.model_executor.device import open_device, resolve_dtype
+from srt.model_executor.device import Device, open_device, resolve_dtype
+from srt.sampling.constraint import Constraints
+from srt.sampling.grammar import GrammarError
 from srt.speculative.assembly import Assembly
 from srt.speculative.job import Job, Outcome, Request
 from srt.speculative.origin import Origin
@@ -26,7 +32,9 @@ from srt.training.online import OnlineLearner
 
 
 class Worker:
-    def __init__(self, config: WorkerConfig) -> None:
+    def __init__(
+        self, config: WorkerConfig, device: Device | None = None, ranks: Ranks = ALONE
+    ) -> None:
         args, target = config.args, config.target
         context_length = args.context_length or target.max_positions
         if context_length > target.max_positions:
@@ -34,11 +42,12 @@ class Worker:
                 f"--context-length {context_length} is more than the {target.max_positions} "
                 f"positions of {target.name}."
             )
-        device, dtype = open_device(args.device), resolve_dtype(args.dtype, target)
+        device, dtype = device or open_device(args.device), resolve_dtype(args.dtype, target)
         backend_name, backend = device.open_backend(
             args.attention_backend, dtype, args.enable_deterministic_inference
         )
-        heads = HeadShape(target.num_heads, target.num_kv_heads, target.head_size)
+        own = ranks.shard.config(target)
+        heads = HeadShape(own.num_heads, own.num_kv_heads, own.head_size)
         check_at_launch(backend_name, backend, heads)
         assembly = Assembly(args, device, backend, context_length)
         self.learner: OnlineLearner | None = None
@@ -52,6 +61,8 @@ class Worker:
         self.decoder = assembled.decoder
         self._most_drafted_length = args.speculative_max_model_len or context_length
         self._requests: dict[int, Request] = {}
+        self._refused: dict[int, Progress] = {}  # the failures of requests that cannot be run
+        self._constraints: Constraints | None = None
 
         self.info = WorkerInfo(
             device=device.torch.type,
@@ -66,50 +77,103 @@ class Worker:
 
     @torch.inference_mode()
     def step(self, plan: StepPlan) -> StepResult:
-        started, speculation = self.decoder.clock(), self.decoder.speculation
+        decoder = self.decoder
+        started = decoder.clock()
         for request_id in plan.released:
-            speculation.release(request := self._requests.pop(request_id))
-            if self.learner:
-                self.learner.collect(request)
+            self._release(request_id, has_ended=request_id not in plan.retracted)
+        if plan.forget_texts:
+            decoder.guarded(lambda speculation: speculation.forget_texts())
+        if plan.tokenizer_json is not None:
+            self._constraints = Constraints(plan.tokenizer_json, decoder.target.config.vocab_size)
         for new in plan.admissions:
-            slots = np.array(new.prefix_slots, np.int64)
-            self._requests[new.request_id] = Request(
-                [*new.token_ids], new.prompt_length, slots, new.sampling, self._most_drafted_length
-            )
-        if not (jobs := [self._job(assignment) for assignment in plan.assignments]):
-            return StepResult([])
-        outcomes, drafting, verifying = self.decoder.run_round(jobs, plan.waiting)
-        steps = zip(plan.assignments, jobs, outcomes, strict=True)
-        progress = [_commit(work.request_id, job, outcome) for work, job, outcome in steps]
-        other = self.decoder.clock() - started - drafting - verifying
-        return StepResult(
-            progress, StepTimes(drafting, verifying, other, speculation.plain_seconds())
-        )
+            self._admit(new)
+
+        jobs = {
+            work.request_id: self._job(work)
+            for work in plan.assignments
+            if work.request_id not in self._refused
+        }
+        progress, times = dict(self._refused), StepTimes()
+        if jobs:
+            outcomes, drafting, verifying = decoder.run_round([*jobs.values()], plan.waiting)
+            for (request_id, job), outcome in zip(jobs.items(), outcomes, strict=True):
+                progress[request_id] = self._commit(request_id, job, outcome)
+            other = decoder.clock() - started - drafting - verifying
+            plain = decoder.guarded(lambda speculation: speculation.plain_seconds())
+            times = StepTimes(drafting, verifying, other, plain)
+        return StepResult([progress[work.request_id] for work in plan.assignments], times)
 
     def use_idle_time(self, is_wanted: Callable[[], bool]) -> None:
         """Call between steps. Returns as soon as `is_wanted`."""
         if self.learner and not self._requests:
             self.learner.use_idle_time(is_wanted)
 
+    def _release(self, request_id: int, has_ended: bool) -> None:
+        request = self._requests.pop(request_id)
+        self._refused.pop(request_id, None)
+        if has_ended:
+            self.decoder.guarded(lambda speculation: speculation.release(request))
+            if self.learner:
+                self.learner.collect(request)
+
+    def _admit(self, new: Admission) -> None:
+        slots = np.array(new.prefix_slots, np.int64)
+        self._requests[new.request_id] = request = Request(
+            [*new.token_ids], new.prompt_length, slots, new.sampling, self._most_drafted_length
+        )
+        request.first_unscored = new.first_unscored
+        if new.sampling.grammar is not None:
+            assert self._constraints, "the scheduler has not sent the tokenizer"
+            try:
+                answer = new.token_ids[new.prompt_length :]
+                request.constraint = self._constraints.resume(new.sampling, answer)
+            except GrammarError as error:
+                self._refused[new.request_id] = _grammar_failure(new.request_id, error)
+
     def _job(self, work: Assignment) -> Job:
         request = self._requests[work.request_id]
         return Job(request, work.slots[: work.num_tokens], work.slots[work.num_tokens :])
 
+    def _commit(self, request_id: int, job: Job, outcome: Outcome) -> Progress:
+        if failure := _failure(request_id, job, outcome):
+            return failure
+        request, origins = job.request, [*map(Origin, outcome.tree.origins)]
+        tree = self._traced(request, outcome, origins) if request.sampling.trace else None
+        kept_slots = job.token_slots + [job.spare_slots[node - 1] for node in outcome.path]
+        request.slots = np.concatenate([request.slots, kept_slots])
+        request.token_ids += outcome.token_ids
+        return Progress(
+            request_id,
+            outcome.token_ids,
+            kept_slots,
+            proposed_drafts=len(outcome.tree) - 1,
+            draft_depths=outcome.tree.depths[1:],
+            draft_origins=origins[1:],
+            accepted_origins=[origins[node] for node in outcome.path],
+            logprobs=outcome.logprobs,
+            prompt_logprobs=outcome.prompt_logprobs,
+            tree=tree,
+        )
 
-def _commit(request_id: int, job: Job, outcome: Outcome) -> Progress:
-    if job.reaches_root and not outcome.token_ids:
+    def _traced(self, request: Request, outcome: Outcome, origins: list[Origin]) -> TracedTree:
+        token_ids: list[int | None] = [request.token_ids[-1], *outcome.tree.token_ids[1:]]
+        if self.learner:  # its head has learned from everyone's text
+            for node in set(range(1, len(origins))).difference(outcome.path):
+                if origins[node] == Origin.MODEL:
+                    token_ids[node] = None
+        return TracedTree(token_ids, outcome.tree.parents, origins, outcome.path)
+
+
+def _failure(request_id: int, job: Job, outcome: Outcome) -> Progress | None:
+    has_no_token = job.reaches_root and not outcome.token_ids
+    if has_no_token and (constraint := job.request.constraint) and not constraint.allowed().any():
+        return _grammar_failure(request_id, constraint.error)
+    if has_no_token or any(math.isnan(it.logprob or 0) for it in outcome.prompt_logprobs):
         error = "No token can be drawn: the logits are not finite. Another --dtype may help."
         return Progress(request_id, [], [], error=error)
-    kept_slots = job.token_slots + [job.spare_slots[node - 1] for node in outcome.path]
-    job.request.slots = np.concatenate([job.request.slots, kept_slots])
-    job.request.token_ids += outcome.token_ids
-    origins = [*map(Origin, outcome.tree.origins)]
-    return Progress(
-        request_id,
-        outcome.token_ids,
-        kept_slots,
-        proposed_drafts=len(outcome.tree) - 1,
-        draft_depths=outcome.tree.depths[1:],
-        draft_origins=origins[1:],
-        accepted_origins=[origins[node] for node in outcome.path],
-    )
+    return None
+
+
+def _grammar_failure(request_id: int, error: GrammarError) -> Progress:
+    message = f"The grammar cannot be followed: {error}"
+    return Progress(request_id, [], [], error=message, is_requests_fault=True)

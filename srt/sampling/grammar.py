@@ -13,6 +13,7 @@ JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_se
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 _LONGEST_ERROR = 500
+_END = "<|end of the grammar|>"
 
 
 class GrammarError(Exception):
@@ -22,11 +23,17 @@ class GrammarError(Exception):
         super().__init__(" ".join(str(cause).split())[:_LONGEST_ERROR])
 
 
-def read_vocabulary(tokenizer_json: str, vocab_size: int, end_token_id: int) -> LLTokenizer:
-    """Takes about a second. `vocab_size` is the model's, which may be padded."""
-    size = max(vocab_size, Tokenizer.from_str(tokenizer_json).get_vocab_size())
+def read_vocabulary(tokenizer_json: str, vocab_size: int) -> LLTokenizer:
+    """Takes about a second. `vocab_size` is the model's, which may be padded.
+
+    Its end token is a new one, since each request has its own stop tokens.
+    """
+    tokenizer = Tokenizer.from_str(tokenizer_json)
+    tokenizer.add_special_tokens([_END])
+    end = tokenizer.token_to_id(_END)
+    size = max(vocab_size, tokenizer.get_vocab_size(), end + 1)
     try:
-        return LLTokenizer(tokenizer_json, n_vocab=size, eos_token=end_token_id)
+        return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=end)
     except ValueError as error:
         raise GrammarError(f"llguidance cannot read this model's tokenizer: {error}") from error
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from srt.kernels.reference import Ops
 from srt.model_executor.device import Device
 from srt.sampling.history import adjust_logits
-from srt.sampling.params import SamplingParams
+from srt.sampling.logprobs import read_logprobs
+from srt.sampling.params import LogprobOptions, SamplingParams, TokenLogprob
 
 NO_TOKEN = -1  # the logits held NaN, or no finite best
 
@@ -42,10 +43,26 @@ class Sampler:
             counters[:, 1] += depths
         return self._ops.sample(logits.float(), self._device.upload(filters), counters)
 
-    def draw_after(self, logits: Tensor, params: SamplingParams, answer: Sequence[int]) -> int:
-        """The token that follows `answer`, with penalties, bias and the minimum length applied."""
+    def draw_after(
+        self,
+        logits: Tensor,
+        params: SamplingParams,
+        answer: Sequence[int],
+        allowed: np.ndarray | None = None,
+    ) -> int:
+        """The token that follows `answer`, with penalties, bias and the minimum length applied.
+
+        allowed: bool [vocabulary], from a grammar
+        """
         adjusted = adjust_logits(logits, params, answer, self._device)
+        if allowed is not None:
+            adjusted.masked_fill_(self._device.upload(~allowed), -np.inf)
         return int(self.draw_all(adjusted[None], [params], [len(answer)]).item())
+
+    def logprobs(
+        self, logits: Tensor, token_ids: Sequence[int], options: LogprobOptions
+    ) -> list[TokenLogprob]:
+        return read_logprobs(logits, token_ids, options, self._device)
 
 
 def is_greedy(params: SamplingParams) -> bool:

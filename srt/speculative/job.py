@@ -1,5 +1,6 @@
 """What the worker knows of a request, and what it is asked to do for it in one step."""
 
+import uuid
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -7,7 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from srt.model_executor.batch import Segment
-from srt.sampling.params import SamplingParams
+from srt.sampling.constraint import Constraint
+from srt.sampling.params import SamplingParams, TokenLogprob
 from srt.sampling.sampler import is_greedy
 from srt.speculative.ngram.suffixes import SuffixIndex
 from srt.speculative.tree import HostTree
@@ -21,7 +23,15 @@ class Request:
     sampling: SamplingParams
     most_drafted_length: int
     last_logits: Tensor | None = None  # that its last token was drawn from; kept for a drafter
+    remembered: Tensor | None = None  # by Hindsight, of earlier rounds
     suffixes: SuffixIndex | None = None  # the n-gram drafter's
+    constraint: Constraint | None = None
+    first_unscored: int | None = None  # as in Admission
+
+    @cached_property
+    def draft_salt(self) -> str:
+        """Requests with the same one draft from each other's text. A trace shows the drafts."""
+        return uuid.uuid4().hex if self.sampling.trace else self.sampling.cache_salt
 
     @property
     def answer_length(self) -> int:
@@ -52,9 +62,18 @@ class Job:
     def reaches_root(self) -> bool:
         return len(self.trunk) == len(self.request.token_ids)
 
+    @cached_property
+    def scored_ids(self) -> list[int]:
+        """The prompt's tokens whose logprobs this step gives."""
+        request = self.request
+        if request.first_unscored is None:
+            return []
+        end = min(len(self.trunk) + 1, request.prompt_length)
+        return request.token_ids[max(request.first_unscored, len(request.slots) + 1) : end]
+
     def segment(self) -> Segment:
         token_ids = self.request.token_ids[len(self.request.slots) : len(self.trunk)]
-        return Segment(self.trunk, token_ids, wants_logits=self.reaches_root)
+        return Segment(self.trunk, token_ids, wants_logits=len(self.scored_ids) + self.reaches_root)
 
 
 @dataclass(frozen=True)
@@ -64,3 +83,5 @@ class Outcome:
     tree: HostTree = field(default_factory=HostTree.root)  # as verified
     path: list[int] = field(default_factory=list)  # the accepted drafts' nodes
     last_logits: Tensor | None = None  # valid until the next pass
+    logprobs: list[TokenLogprob] = field(default_factory=list)  # of token_ids, if asked for
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)  # of the job's scored_ids

@@ -10,6 +10,7 @@ from torch import Tensor
 from srt.model_executor.device import Device
 from srt.speculative.acceptance import AcceptanceWatch
 from srt.speculative.drafter import ModelDrafter
+from srt.speculative.forced import merge_chains
 from srt.speculative.job import Job, Outcome, Request
 from srt.speculative.ngram.drafter import NgramDrafter
 from srt.speculative.planning.cost import Pass
@@ -94,6 +95,9 @@ class PlannedTree(Speculation):
     def release(self, request: Request) -> None:
         self._usual_answer += 0.2 * (request.answer_length - self._usual_answer)
 
+    def forget_texts(self) -> None:
+        self._ngrams.forget_texts()
+
     def _choose(self, round: Round) -> Drafts | None:
         planner, now, load, fixed = self._planner, self._now, self._now.load, self._limits.drafts
         if not fixed and planner.is_busy_with_prompts(load):
@@ -115,7 +119,9 @@ class PlannedTree(Speculation):
     def _propose_ngrams(self, round: Round) -> list[HostTree]:
         limits, now = self._limits, self._now
         is_due = self._ngram_balance >= 0 or self._rounds % _ROUNDS_BETWEEN_TRIES == 0
-        is_asked = limits.drafts or any(it.request.sampling.prediction_ids for it in round.drafting)
+        is_asked = limits.drafts or any(
+            it.request.sampling.prediction_ids or it.request.constraint for it in round.drafting
+        )
         now.uses_ngrams = bool(is_due or is_asked)
         if not now.uses_ngrams:
             return [HostTree.root() for _ in round.drafting]
@@ -167,8 +173,7 @@ class PlannedTree(Speculation):
 
         counts = [min(plan.drafts, shape.nodes - 1)] * len(jobs)
         chains = [whole.first_chain() for whole in ngram_trees]
-        if any(len(chain) > 1 for chain in chains):
-            tree = tree.merge(Tree.upload(device, chains))
+        tree = merge_chains(tree, chains, device)
         if device.shares_memory:
             chances = tree.best(1 + round.room).chances[:, 1:].tolist()
             cut = self._planner.cut(_likeliest_first(chances), now.load, now.model_seconds)

@@ -10,6 +10,7 @@ from srt.model_executor.batch import Nodes
 from srt.model_executor.device import Device
 from srt.speculative.acceptance import AcceptanceWatch
 from srt.speculative.drafter import Guide, ModelDrafter
+from srt.speculative.forced import forced_chain, merge_chains
 from srt.speculative.job import Job, Outcome, Request
 from srt.speculative.tree import Tree, TreeShape
 
@@ -70,7 +71,10 @@ class Speculation:
         return 0
 
     def release(self, request: Request) -> None:
-        """The request is leaving."""
+        """The request has ended."""
+
+    def forget_texts(self) -> None:
+        """Drop whatever is kept of earlier requests' text."""
 
 
 class FixedTree(Speculation):
@@ -86,6 +90,8 @@ class FixedTree(Speculation):
         device = self._drafter.runner.device
         slots = round.spare_slots(device)
         tree = self._drafter.propose(round.drafting, shape, slots, Guide())
+        chains = [forced_chain(job.request, shape.nodes - 1) for job in round.drafting]
+        tree = merge_chains(tree, chains, device)
         return Drafts.of(tree, [shape.nodes - 1] * len(round.drafting), slots, device)
 
     def finish(self, round: Round, outcomes: Sequence[Outcome], read: list[np.ndarray]) -> None:

@@ -64,7 +64,11 @@ def verify(
         draw = _drawing_rule(job.request, logits[own], drawn, sampler)
         tokens, path = walk(token_ids, parents, draw)
         tree = HostTree(token_ids, parents, depths, origins, [])
-        outcomes.append(Outcome(tokens, tree, path, logits[own.start + (path[-1] if path else 0)]))
+        last_logits = logits[own.start + (path[-1] if path else 0)]
+        logprobs = []
+        if tokens and (options := job.request.sampling.logprobs):
+            logprobs = sampler.logprobs(logits[own][[0, *path]], tokens, options)
+        outcomes.append(Outcome(tokens, tree, path, last_logits, logprobs))
     return outcomes, others
 
 
@@ -75,7 +79,24 @@ def _read_together(tensors: Sequence[Tensor]) -> list[np.ndarray]:
 
 
 def _drawing_rule(request: Request, logits: Tensor, drawn: list[int], sampler: Sampler) -> Draw:
-    if not needs_adjusting(request.sampling, request.answer_length):
+    sampling, constraint = request.sampling, request.constraint
+    is_adjusted = needs_adjusting(sampling, request.answer_length)
+    if not (is_adjusted or constraint):
         return lambda node, _: drawn[node]
     answer = request.token_ids[request.prompt_length :]
-    return lambda node, path: sampler.draw_after(logits[node], request.sampling, answer + path)
+    if constraint is None:
+        return lambda node, path: sampler.draw_after(logits[node], sampling, answer + path)
+
+    def draw_allowed(node: int, path: list[int]) -> int:
+        token, allowed = drawn[node], constraint.allowed()
+        if token == NO_TOKEN or not (choices := np.count_nonzero(allowed)):
+            return NO_TOKEN
+        if choices == 1:
+            token = int(allowed.argmax())
+        elif is_adjusted or request.is_sampled or not allowed[token]:
+            token = sampler.draw_after(logits[node], sampling, answer + path, allowed)
+        if token != NO_TOKEN:
+            constraint.advance(token)
+        return token
+
+    return draw_allowed

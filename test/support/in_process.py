@@ -20,6 +20,11 @@ class Answer:
     token_ids: list = field(default_factory=list)
     counts: RequestCounts = None
     finish: Finish = None
+    text: str = ""
+    logprobs: list = field(default_factory=list)
+    text_offsets: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    traces: list = field(default_factory=list)
 
 
 def tree_args(steps, topk, nodes):
@@ -59,6 +64,11 @@ class InProcess:
         for output in self.scheduler.take_outputs():
             answer = answers[output.request_id]
             answer.token_ids += output.token_ids
+            answer.text += output.text
+            answer.logprobs += output.logprobs
+            answer.text_offsets += output.text_offsets
+            answer.prompt_logprobs += output.prompt_logprobs
+            answer.traces += filter(None, [output.trace])
             answer.counts, answer.finish = output.counts, output.finish
         status = self.scheduler.status()
         assert status.used_slots == 0

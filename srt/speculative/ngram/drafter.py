@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from srt.kernels.reference import Ops
+from srt.sampling.constraint import Constraint
 from srt.server_args import ServerArgs
 from srt.speculative.job import Job, Outcome, Request
 from srt.speculative.ngram.recycling import Recycler
@@ -28,12 +29,41 @@ _PROBABILITY_BANDS = (0.1, 0.3, 0.7)
 _RECYCLED_PRIORS = (0.02, 0.06, 0.13, 0.3, 0.04, 0.12, 0.28, 0.55)  # after a token; after a pair
 _RECYCLED_TOKENS = 4
 _ROUNDS_REMEMBERED = 2000
+_LIKELY_CHANCE = 0.8  # of Constraint.likely_after
 
 
 class _Child(NamedTuple):
     token: int
     kind: int
     origin: Origin
+
+
+_Offer = tuple[float, _Child]  # with its chance, if its parent is accepted
+
+
+class _GrammarGuide:
+    """Adds what a grammar forces to one growing tree, and keeps out what it forbids."""
+
+    def __init__(self, constraint: Constraint) -> None:
+        self._constraint = constraint
+        self._paths: dict[int, tuple[int, ...]] = {}  # by node, the drafts down to it
+        self._forced: dict[int, list[int]] = {}  # by node, the tokens that must follow
+
+    def revise(self, tree: HostTree, offers: list[_Offer]) -> list[_Offer]:
+        """`offers` are children for the tree's newest node."""
+        node, parent, constraint = len(tree) - 1, tree.parents[-1], self._constraint
+        path = self._paths[node] = (*self._paths[parent], tree.token_ids[node]) if node else ()
+        rest = self._forced[parent][1:] if node else []
+        forced = self._forced[node] = rest or constraint.forced_after(path)
+        if forced:
+            return [(1.0, _Child(forced[0], 0, Origin.GRAMMAR))]
+        likely = constraint.likely_after(path)
+        if likely is not None:
+            offers = [
+                (chance * (1 - _LIKELY_CHANCE), it) for chance, it in offers if it.token != likely
+            ]
+            offers.append((_LIKELY_CHANCE, _Child(likely, 0, Origin.GRAMMAR)))
+        return [offer for offer in offers if constraint.allows_after(path, offer[1].token)]
 
 
 class NgramDrafter:
@@ -54,13 +84,14 @@ class NgramDrafter:
         tree, ends = HostTree.root(), [self._end(request.token_ids)]
         waiting: list[tuple[float, int, int, _Child]] = []
         arrivals = count()
+        guide = _GrammarGuide(request.constraint) if request.constraint else None
         while (node := len(tree) - 1) < most_drafts:
-            if tree.depths[node] < depth and (
-                children := self._children(request, index, ends[node])
-            ):
-                chances = [float(by_kind[child.kind]) for child in children]
-                scale = tree.chances[node] / max(sum(chances), 1)
-                for chance, child in heapq.nlargest(topk, zip(chances, children, strict=True)):
+            if tree.depths[node] < depth:
+                children = self._children(request, index, ends[node])
+                offers = [(float(by_kind[child.kind]), child) for child in children]
+                offers = guide.revise(tree, offers) if guide else offers
+                scale = tree.chances[node] / max(sum(chance for chance, _ in offers), 1)
+                for chance, child in heapq.nlargest(topk, offers):
                     if chance * scale >= least_chance:
                         heapq.heappush(waiting, (-chance * scale, next(arrivals), node, child))
             if not waiting:
@@ -69,6 +100,9 @@ class NgramDrafter:
             tree.add(child.token, parent, -negated, child.origin)
             ends.append((*ends[parent][1:], child.token))
         return tree
+
+    def forget_texts(self) -> None:
+        self._recycler.clear()
 
     def look_at(self, logits: Tensor) -> Tensor:
         """What `learn` needs of the target's pass: [rows, 2, followers] of tokens and bands."""
@@ -79,7 +113,9 @@ class NgramDrafter:
         """Call before the outcomes' tokens join their requests."""
         evidence: list[tuple[list[int], list[int]]] = [([], []), ([], [])]
         for job, outcome in zip(jobs, outcomes, strict=True):
-            if (request := job.request).suffixes is None:  # it has not been drafted for
+            request = job.request
+            # It has not been drafted for, or its grammar overrules the target.
+            if request.suffixes is None or request.constraint:
                 continue
             index, (tried, accepted) = self._index(request), evidence[request.is_sampled]
             end = self._end(request.token_ids)
@@ -99,7 +135,7 @@ class NgramDrafter:
             followers = [tuple(zip(*next(rows), strict=True)) for _ in token_ids]
             # The accepted path goes last, since its contexts were the true ones.
             for node in (*range(1, len(tree)), 0, *outcome.path):
-                salt = job.request.sampling.cache_salt
+                salt = job.request.draft_salt
                 self._recycler.note(salt, earlier[node], token_ids[node], followers[node])
 
     def _index(self, request: Request) -> SuffixIndex:
@@ -117,7 +153,7 @@ class NgramDrafter:
         return (*[-2] * (size - len(token_ids)), *token_ids[-size:])
 
     def _children(self, request: Request, index: SuffixIndex, end: tuple[int, ...]) -> list[_Child]:
-        followers, of_pair = self._recycler.followers(request.sampling.cache_salt, end)
+        followers, of_pair = self._recycler.followers(request.draft_salt, end)
         first = 1 + of_pair * (len(_PROBABILITY_BANDS) + 1)
         recycled = {token: first + band for token, band in followers}
 

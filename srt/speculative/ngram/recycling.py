@@ -16,6 +16,9 @@ class Recycler:
     def __len__(self) -> int:
         return len(self._followers)
 
+    def clear(self) -> None:
+        self._followers.clear()
+
     def note(self, salt: str, before: int, token: int, followers: Followers) -> None:
         for key in (hash((salt, token)), hash((salt, before, token))):
             self._followers[key] = followers
