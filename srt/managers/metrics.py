@@ -39,6 +39,10 @@ class Metrics(Collector):
         self._first_token = histogram("sglang:time_to_first_token_seconds", "To the first token")
         self._next_token = histogram("sglang:inter_token_latency_seconds", "For each later token")
         self._whole = histogram("sglang:e2e_request_latency_seconds", "To the end of the answer")
+        self._queued = histogram("sglang:queue_time_seconds", "To the first admission")
+
+    def observe_queue_time(self, seconds: float) -> None:
+        self._queued.observe(seconds)
 
     def observe_tokens(self, generation: Generation, count: int) -> None:
         """Call before the generation is extended."""

@@ -262,6 +262,8 @@ class TokenizerManager:
             return
         if self.metrics:
             self.metrics.observe_tokens(generation, len(output.token_ids))
+            if output.queue_seconds is not None:
+                self.metrics.observe_queue_time(output.queue_seconds)
         generation.extend(output)
         if output.finish is not None:
             self._end(generation, output.finish)

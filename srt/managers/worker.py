@@ -49,7 +49,7 @@ class Worker:
         own = ranks.shard.config(target)
         heads = HeadShape(own.num_heads, own.num_kv_heads, own.head_size)
         check_at_launch(backend_name, backend, heads)
-        assembly = Assembly(args, device, backend, context_length)
+        assembly = Assembly(args, device, backend, context_length, ranks)
         self.learner: OnlineLearner | None = None
         try:
             assembled = assembly.build(target, config.draft)
