@@ -27,6 +27,8 @@ def read_config(path: Path) -> list[tuple[str, Any, str]]:
             name = str(key.value).removeprefix("--").replace("_", "-")
             if name in entries:
                 raise LaunchError(f"{place}: {name} is given twice.")
+            if name == "api-key" and value.value == "":  # a template's variable was not set
+                raise LaunchError(f"{place}: api-key is empty. Give a key, or remove the line.")
             entries[name] = (name, _value(loader, value), place)
         return list(entries.values())
     except yaml.MarkedYAMLError as error:

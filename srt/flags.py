@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, NoReturn
 import msgspec
 
 from srt.config_file import read_config
+from srt.distributed.topology import check_topology
 from srt.errors import LaunchError
 from srt.flag_values import COUNT, INDEX, MAX_COUNT, checked, choice, integer, only, quantization
 from srt.foreign_flags import refuse_foreign_flags
@@ -62,7 +63,9 @@ def parse_flags(argv: list[str]) -> ServerArgs:
     _resolve_low_bit(given)
     _resolve_graph_flags(given)
     resolve_speculative_flags(given)
-    return ServerArgs(**{name: given[name] for name in ServerArgs.__struct_fields__ & given.keys()})
+    args = ServerArgs(**{name: given[name] for name in ServerArgs.__struct_fields__ & given.keys()})
+    check_topology(args)
+    return args
 
 
 def parse_options(options: Mapping[str, Any]) -> ServerArgs:

@@ -103,7 +103,7 @@ def _refuse(fields: list[str], circumstance: str) -> None:
 
 def _algorithm_of(draft: str, revision: str | None) -> str:
     if draft.lower().endswith(".gguf"):
-        raise LaunchError(f"{draft} is a GGUF file. Give the draft's folder or hub name.")
+        return "STANDALONE"
     # These are slow to import, and few command lines need them.
     from srt.models.heads.folder import is_head
     from srt.models.hub import fetch_head

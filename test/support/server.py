@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -26,13 +27,16 @@ _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Server:
-    def __init__(self, process, port, log_path):
+    def __init__(self, process, port, log_path, api_key=None):
         self.process = process
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
+        self.headers = {"Content-Type": "application/json"}
+        if api_key:
+            self.headers["Authorization"] = f"Bearer {api_key}"
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1",
-            api_key="unused",
+            api_key=api_key or "unused",
             max_retries=0,
             http_client=openai.DefaultHttpxClient(trust_env=False),
         )
@@ -42,11 +46,11 @@ class Server:
         """All that the three processes have written so far."""
         return self._log_path.read_text(errors="replace")
 
-    def request(self, path, body=None):
+    def request(self, path, body=None, headers=None):
         """GET, or POST a body given as bytes or as a JSON value. Returns (status, text)."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}
+            self.url + path, data, self.headers if headers is None else headers
         )
         try:
             reply = _OPENER.open(request, timeout=600)
@@ -81,7 +85,7 @@ class Server:
     def send(self, path, body):
         """Send a request and return its connection, for the test to read or to abandon."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)
-        connection.request("POST", path, json.dumps(body))
+        connection.request("POST", path, json.dumps(body), self.headers)
         return connection
 
     def assert_no_slot_leaks(self):
@@ -111,21 +115,26 @@ def wait_for(condition, timeout=60):
         time.sleep(0.05)
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 @contextlib.contextmanager
 def starting_server(*flags, model=SMALL_MODEL, env=None):
     """A server that has only just been launched. `env` adds to the environment."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [sys.executable, "-m", "srt.launch_server", "--model-path", str(model)]
     command += ["--port", str(port), "--device", TEST_DEVICE, *map(str, flags)]
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {}))
-        server = Server(process, port, Path(log.name))
+        api_key = flags[flags.index("--api-key") + 1] if "--api-key" in flags else None
+        server = Server(process, port, Path(log.name), api_key)
         try:
             yield server
         finally:
             server.client.close()
-            process.terminate()
+            process.send_signal(signal.SIGINT)  # SIGTERM would wait for open requests
             try:
                 process.wait(30)
             finally:

@@ -65,6 +65,7 @@ def test_the_command_line_wins(parse):
         ("model: m\n\nport: many", "line 3: --port: 'many' is not supported"),
         ("tp_size: 1\ntp-size: 2", "line 2: tp-size is given twice"),
         ("enable-metrics: perhaps", "Give true or false"),
+        ("api-key:", "api-key is empty"),
         ("host: [a, b]", "not a list"),
         ("config: c.yaml", "cannot name another"),
         ("- model: m", "must hold lines such as"),

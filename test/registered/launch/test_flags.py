@@ -120,7 +120,7 @@ def test_accepted(line, fields):
         (vllm(method="ngram", enforce_eager=True), "'enforce_eager' is not supported"),
         (vllm(method="eagle", quantization="fp8"), "Use --speculative-draft-model-quantization"),
         (vllm(method="ngram", model="d"), "cannot be used with NGRAM"),
-        ("-md draft.gguf", "GGUF"),
+        ("--tp 2 --nnodes 2", "--dist-init-addr"),
         ("-m other", "Use --model-path"),
         (f"{EAGLE} --draft-p-min 0.5", "--draft-p-min is not supported. Leave it out"),
         ("--tp 0", "--tp-size"),
@@ -179,6 +179,7 @@ def test_refused(line, message):
             {"algorithm": "EAGLE3", "draft_model_path": "d"}
             | {"draft_model_revision": "r", "max_model_len": 99},
         ),
+        ("-md d.gguf", {"algorithm": "STANDALONE", "draft_model_path": "d.gguf"}),
         (
             "-md d --spec-type draft-simple --draft-max 3",
             {"algorithm": "STANDALONE", "draft_model_path": "d"}
