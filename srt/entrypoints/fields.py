@@ -31,11 +31,11 @@ async def read_body(request: Request) -> dict[str, Any]:
         if len(data) > _MAX_BODY_BYTES:
             raise HTTPException(413, f"body: is larger than {_MAX_BODY_BYTES} bytes")
     if len(data) <= _SMALL_BODY_BYTES:
-        return _parse_body(data)
-    return await asyncio.to_thread(_parse_body, data)  # so that other streams get turns
+        return parse_body(data)
+    return await asyncio.to_thread(parse_body, data)  # so that other streams get turns
 
 
-def _parse_body(data: bytearray) -> dict[str, Any]:
+def parse_body(data: bytes | bytearray) -> dict[str, Any]:
     try:
         # Python's parser lets NaN and lone surrogates through, so we can say where they are.
         body = json.loads(data)

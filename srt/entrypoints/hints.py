@@ -5,30 +5,30 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from srt.entrypoints.fields import parse_fields
-from srt.entrypoints.openai_requests import content_text
+from srt.entrypoints.openai_messages import content_text
 from srt.errors import RequestError
 from srt.managers.sampling_options import Hints
 from srt.managers.tokenizer_manager import TokenizerManager
 
 
-class _HintFields(msgspec.Struct):
+class HintFields(msgspec.Struct):
     speculation: bool = True
     cache_salt: Annotated[str, msgspec.Meta(max_length=1024)] = ""
     prediction: dict[str, Any] | None = None
 
 
-class _Prediction(msgspec.Struct):
+class Prediction(msgspec.Struct):
     type: Literal["content"]
     content: str | list[dict[str, Any]]
 
 
 async def take_hints(body: dict[str, Any], manager: TokenizerManager) -> Hints:
     """Removes their fields from `body`."""
-    given = {name: body.pop(name, None) for name in _HintFields.__struct_fields__}
-    fields = parse_fields(given, _HintFields, {})
+    given = {name: body.pop(name, None) for name in HintFields.__struct_fields__}
+    fields = parse_fields(given, HintFields, {})
     prediction_ids: list[int] = []
     if fields.prediction is not None:
-        content = parse_fields(fields.prediction, _Prediction, {}, "prediction").content
+        content = parse_fields(fields.prediction, Prediction, {}, "prediction").content
         if text := content_text(content, "prediction.content", separator=""):
             if not fields.speculation:
                 raise RequestError("prediction", "cannot be used with `speculation: false`")

@@ -3,89 +3,87 @@
 from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec import Meta
 
-from srt.entrypoints.fields import Neutral, parse_fields
+from srt.chat.tool_text import Message
+from srt.entrypoints.fields import MAX_ANSWERS, MAX_CHOICES, Neutral, parse_fields
+from srt.entrypoints.openai_messages import content_text as content_text
+from srt.entrypoints.openai_messages import read_messages
 from srt.errors import RequestError
-from srt.managers.sampling_options import CommonOptions, MaxTokens, MinTokens, SamplingOptions
+from srt.managers.sampling_options import (
+    MOST_TOP_LOGPROBS,
+    CommonOptions,
+    MaxTokens,
+    MinTokens,
+    SamplingOptions,
+)
+
+_MAX_MESSAGES = 16384
+_MAX_TOOLS = 512
 
 # Of SGLang's sampling options, on any route.
-NEUTRAL_SAMPLING: Neutral = {
-    "n": (1,),
-    "json_schema": (),
-    "regex": (),
-    "ebnf": (),
-    "structural_tag": (),
-    "stop_regex": ([],),
-}
+NEUTRAL_SAMPLING: Neutral = {"structural_tag": (), "stop_regex": ([],)}
 NEUTRAL_COMPLETION: Neutral = {
     **NEUTRAL_SAMPLING,
-    "best_of": (1,),
-    "echo": (False,),
-    "logprobs": (),  # 0 asks for the chosen token's
-    "response_format": ({"type": "text"},),
+    "return_hidden_states": (False,),
     "suffix": ("",),
 }
 NEUTRAL_CHAT: Neutral = {
     **NEUTRAL_SAMPLING,
     "audio": (),
-    "chat_template_kwargs": ({},),
-    "continue_final_message": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
-    "logprobs": (False,),
     "modalities": (["text"],),
-    "parallel_tool_calls": (True, False),  # there are no tools to call
-    "reasoning_effort": ("none",),
-    "response_format": ({"type": "text"},),
-    "separate_reasoning": (True, False),  # there is no reasoning parser
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "top_logprobs": (0,),
+    "moderation": (),
+    "return_hidden_states": (False,),
+    "stream_reasoning": (True,),
+    "verbosity": ("medium",),
+    "web_search_options": (),
 }
-# Clients send an earlier reply back whole, with its empty fields.
-_NEUTRAL_MESSAGE: Neutral = {
-    "annotations": ([],),
-    "audio": (),
-    "function_call": (),
-    "reasoning_content": ("",),
-    "refusal": (),
-    "tool_call_id": (),
-    "tool_calls": ([],),
-}
-_NEUTRAL_STREAM_OPTIONS: Neutral = {
-    "continuous_usage_stats": (False,),
-    "include_obfuscation": (False,),
-}
+_NEUTRAL_STREAM_OPTIONS: Neutral = {"include_obfuscation": (False,)}
+
+_TopLogprobs = Annotated[int, Meta(ge=0, le=MOST_TOP_LOGPROBS)]
 
 
-class _StreamOptions(msgspec.Struct):
+class StreamOptions(msgspec.Struct):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class OpenAIRequest(CommonOptions, kw_only=True):
-    max_tokens: MaxTokens | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    max_tokens: MinTokens | None = None  # 0 needs echo
     max_completion_tokens: MaxTokens | None = None
     min_tokens: MinTokens = 0
     seed: int | None = None
     stream: bool = False
     stream_options: dict[str, Any] = msgspec.field(default_factory=dict)
-    rid: str | None = None
+    rid: Annotated[str, Meta(max_length=1024)] | None = None
     return_spec_tokens_details: bool = False
+
+    response_format: dict[str, Any] | None = None
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
 
     # These cannot change the answer. There is one model, whatever a client calls it.
     model: str | None = None
     metadata: dict[str, Any] | None = None
     prompt_cache_key: str | None = None
+    prompt_cache_options: dict[str, Any] | None = None
     prompt_cache_retention: str | None = None
     safety_identifier: str | None = None
     service_tier: str | None = None
     store: bool = False
     user: str | None = None
 
-    def wants_usage(self) -> bool:
+    def streaming(self) -> StreamOptions:
         return parse_fields(
-            self.stream_options, _StreamOptions, _NEUTRAL_STREAM_OPTIONS, "stream_options"
-        ).include_usage
+            self.stream_options, StreamOptions, _NEUTRAL_STREAM_OPTIONS, "stream_options"
+        )
+
+    def wants_usage(self) -> bool:
+        return self.streaming().include_usage
 
     def max_tokens_field(self) -> str:
         return "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
@@ -102,6 +100,20 @@ class OpenAIRequest(CommonOptions, kw_only=True):
 
 class CompletionRequest(OpenAIRequest, kw_only=True):
     prompt: str | list[int | str | list[int]]
+    echo: bool = False
+    logprobs: _TopLogprobs | None = None  # 0 asks for the chosen token's alone
+    best_of: int | None = None
+
+    def prompts(self) -> list[str | list[int]]:
+        batch = [] if isinstance(self.prompt, str) else self.prompt
+        prompts = [item for item in batch if not isinstance(item, int)]
+        if len(prompts) < 2 or len(prompts) < len(batch):
+            return [self.single_prompt()]
+        if len(prompts) * self.n > MAX_ANSWERS:
+            raise RequestError(
+                "prompt", f"{len(prompts)} prompts times n={self.n} is over {MAX_ANSWERS} answers"
+            )
+        return prompts
 
     def single_prompt(self) -> str | list[int]:
         """Some clients wrap a single prompt in a batch."""
@@ -111,43 +123,28 @@ class CompletionRequest(OpenAIRequest, kw_only=True):
             return self.prompt[0]
         token_ids = [item for item in self.prompt if isinstance(item, int)]
         if len(token_ids) < len(self.prompt):
-            raise RequestError("prompt", "a batch is not supported; send one request per prompt")
+            raise RequestError("prompt", "must be a list of token ids or of prompts, not of both")
         return token_ids
 
 
-class _Message(msgspec.Struct):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[dict[str, Any]]
-    name: str | None = None
-
-
-class _TextPart(msgspec.Struct):
-    type: Literal["text"]
-    text: str
-
-
 class ChatRequest(OpenAIRequest, kw_only=True):
-    messages: Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1)]
+    messages: Annotated[list[dict[str, Any]], Meta(min_length=1, max_length=_MAX_MESSAGES)]
+    max_tokens: MaxTokens | None = None
+    logprobs: bool = False
+    top_logprobs: _TopLogprobs = 0
 
-    def conversation(self) -> list[dict[str, str]]:
+    tools: Annotated[list[dict[str, Any]], Meta(max_length=_MAX_TOOLS)] = msgspec.field(
+        default_factory=list
+    )
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+
+    chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    reasoning_effort: str | None = None
+    separate_reasoning: bool = True
+
+    def conversation(self) -> list[Message]:
         """The messages as a chat template takes them."""
-        return [_turn(message, f"messages[{i}]") for i, message in enumerate(self.messages)]
-
-
-def _turn(given: dict[str, Any], path: str) -> dict[str, str]:
-    message = parse_fields(given, _Message, _NEUTRAL_MESSAGE, path)
-    content = content_text(message.content, f"{path}.content", separator="\n")
-    turn = {"role": message.role, "content": content}
-    return turn if message.name is None else turn | {"name": message.name}
-
-
-def content_text(content: str | list[dict[str, Any]], path: str, separator: str) -> str:
-    if isinstance(content, str):
-        return content
-    return separator.join(_text(part, f"{path}[{i}]") for i, part in enumerate(content))
-
-
-def _text(part: dict[str, Any], path: str) -> str:
-    if (kind := part.get("type")) != "text":
-        raise RequestError(f"{path}.type", f"only text parts are supported, not {kind!r}")
-    return parse_fields(part, _TextPart, {}, path).text
+        return read_messages(self.messages)

@@ -18,6 +18,9 @@ from srt.managers.tokenizer_manager import TokenizerManager
 Json = dict[str, Any]
 T = TypeVar("T")
 
+# The one abort that is no failure: its reply is the answer so far, which no client should retry.
+ABORT_REQUESTED = "The request was aborted through /abort_request."
+
 _ERROR_TYPES = {
     400: "BadRequestError",
     401: "AuthenticationError",
@@ -32,11 +35,11 @@ _ERROR_TYPES = {
 class GenerationFailed(Exception):
     def __init__(self, finish: Finish) -> None:
         super().__init__(finish.message)
-        self.status = 500 if finish.reason == "error" else 503
+        self.status = 400 if finish.is_requests_fault else 500 if finish.reason == "error" else 503
 
 
 def check_finish(finish: Finish) -> None:
-    if finish.reason in ("error", "abort"):
+    if finish.reason in ("error", "abort") and finish.message != ABORT_REQUESTED:
         raise GenerationFailed(finish)
 
 

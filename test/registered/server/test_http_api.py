@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LogitsProcessorLis
 from srt import __version__
 from srt.models.hub import fetch_model
 from support.ci_register import register_cpu_ci, run_file
+from support.openai_calls import chat, complete, user
 from support.server import SMALL_MODEL, running_server, self_draft, wait_for
 
 register_cpu_ci(est_time=70, suite="base-b-test-cpu")
@@ -54,22 +55,8 @@ def greedy(tokenizer):
     return generate
 
 
-def user(content):
-    return [{"role": "user", "content": content}]
-
-
 def render(tokenizer, messages):
     return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-
-
-def chat(server, messages, **options):
-    options = {"temperature": 0} | options
-    return server.client.chat.completions.create(model=SMALL_MODEL, messages=messages, **options)
-
-
-def complete(server, prompt, **options):
-    options = {"temperature": 0} | options
-    return server.client.completions.create(model=SMALL_MODEL, prompt=prompt, **options)
 
 
 # Answers
@@ -265,6 +252,9 @@ def test_server_info_and_models(server):
     assert (info["dtype"], info["speculative_num_steps"]) == ("float32", STEPS)
     [model] = server.client.models.list()
     assert (model.id, model.max_model_len) == (SMALL_MODEL, CONTEXT)
+    assert server.client.models.retrieve(SMALL_MODEL) == model
+    with pytest.raises(openai.NotFoundError):
+        server.client.models.retrieve("other")
 
 
 def test_speculation_counters_add_up_to_usage(server):
@@ -319,6 +309,13 @@ def test_a_client_that_leaves_aborts_its_request(server):
 
 VALID = {CHAT: {"messages": user("Hi")}, TEXT: {"prompt": "Hi"}, NATIVE: {"text": "Hi"}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+TOOL = {"type": "function", "function": {"name": "f"}}
+BAD_TOOL = {"function": {"name": "f", "parameters": {"$ref": "#/nowhere"}}}
+DEEP_CALL = {"name": "f", "arguments": '{"a": ' * 200 + "1" + "}" * 200}
+
+
+def called(function):
+    return [{"role": "assistant", "tool_calls": [{"function": function}]}]
 
 
 @pytest.mark.parametrize(
@@ -327,7 +324,11 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         (TEXT, {"prompt": None}, "prompt"),
         (TEXT, {"prompt": ""}, "prompt"),
         (TEXT, {"prompt": []}, "prompt"),
-        (TEXT, {"prompt": ["a", "b"]}, "prompt"),
+        (TEXT, {"prompt": ["a", 5]}, "prompt"),
+        (TEXT, {"prompt": ["a", ""]}, "prompt"),
+        (TEXT, {"prompt": [[5], [VOCABULARY]], "echo": True}, "prompt"),
+        (TEXT, {"prompt": ["a"] * 9, "n": 128}, "prompt"),
+        (TEXT, {"prompt": "word " * 30_000}, "prompt"),
         (TEXT, {"prompt": [1.5]}, "prompt[0]"),
         (TEXT, {"prompt": [-1]}, "prompt"),
         (TEXT, {"prompt": [VOCABULARY]}, "prompt"),
@@ -358,9 +359,16 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         (TEXT, {"stop": ["a", 1]}, "stop[1]"),
         (TEXT, {"stop": ["\udc00"]}, "stop"),
         (TEXT, {"stop_token_ids": [VOCABULARY]}, "stop_token_ids"),
-        (TEXT, {"n": 2}, "n"),
-        (TEXT, {"logprobs": 0}, "logprobs"),
-        (TEXT, {"echo": True}, "echo"),
+        (TEXT, {"n": 0}, "n"),
+        (TEXT, {"n": 129}, "n"),
+        (TEXT, {"best_of": 2}, "best_of"),
+        (TEXT, {"suffix": "."}, "suffix"),
+        (TEXT, {"logprobs": 65}, "logprobs"),
+        (TEXT, {"prompt": [5] * 1000, "n": 128, "echo": True, "logprobs": 20}, "logprobs"),
+        (TEXT, {"metadata": json.loads('{"a": ' * 200 + "1" + "}" * 200)}, "metadata"),
+        (TEXT, {"regex": "("}, "regex"),
+        (TEXT, {"regex": "a", "ebnf": "root ::= a"}, "ebnf"),
+        (TEXT, {"json_schema": "{"}, "json_schema"),
         (TEXT, {"temprature": 0}, "temprature"),
         (TEXT, {"\ud800": 0}, "\ud800"),
         (TEXT, {"stream_options": {"usage": True}}, "stream_options.usage"),
@@ -371,9 +379,29 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         (CHAT, {"messages": user([IMAGE])}, "messages[0].content[0].type"),
         (CHAT, {"messages": [{"role": "robot", "content": "Hi"}]}, "messages[0].role"),
         (CHAT, {"max_completion_tokens": CONTEXT, "stream": True}, "max_completion_tokens"),
-        (CHAT, {"tools": [{"type": "function"}]}, "tools"),
-        (CHAT, {"logprobs": True}, "logprobs"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"messages": user("Hi") * 20_000}, "messages"),
+        (CHAT, {"messages": [user("Hi")[0] | {"tool_calls": [TOOL]}]}, "messages[0].tool_calls"),
+        (CHAT, {"messages": called({})}, "messages[0].tool_calls[0].function.name"),
+        (CHAT, {"messages": called(DEEP_CALL)}, "messages[0].tool_calls[0].function.arguments"),
+        (CHAT, {"continue_final_message": True}, "continue_final_message"),
+        (CHAT, {"chat_template_kwargs": {"tokenize": True}}, "chat_template_kwargs.tokenize"),
+        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
+        (CHAT, {"max_tokens": 0}, "max_tokens"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+        (CHAT, {"functions": [{"name": "f"}]}, "functions"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function"),
+        (CHAT, {"tools": [{"type": "custom", "custom": {}}]}, "tools[0].type"),
+        (CHAT, {"tools": [{"function": {"name": 'a"b'}}]}, "tools[0].function.name"),
+        (CHAT, {"tools": [TOOL, TOOL]}, "tools[1].function.name"),
+        (CHAT, {"tools": [BAD_TOOL], "tool_choice": "required"}, "tools"),
+        (CHAT, {"tools": [TOOL], "tool_choice": "required", "regex": "a"}, "regex"),
+        (CHAT, {"tools": [TOOL], "json_schema": "[]"}, "json_schema"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"tool_choice": "any"}, "tool_choice"),
+        (CHAT, {"tool_choice": TOOL}, "tool_choice.function.name"),
+        (CHAT, {"response_format": {"type": "yaml"}}, "response_format.type"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        (CHAT, {"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
         (NATIVE, {"text": None}, "text"),
         (NATIVE, {"text": ["a", "b"]}, "text"),
         (NATIVE, {"input_ids": [5]}, "text"),
@@ -418,6 +446,7 @@ def test_fields_that_ask_for_nothing_are_accepted(server):
         **{"n": 1, "logprobs": False, "tools": [], "tool_choice": "none", "stop": None},
         **{"response_format": {"type": "text"}, "top_k": 10**30, "model": "default"},
         **{"user": "u", "metadata": {"a": "b"}, "store": False},
+        **{"return_hidden_states": False, "stream_reasoning": True, "reasoning_effort": "none"},
     }
     assert server.json(CHAT, body | extras)["choices"] == server.json(CHAT, body)["choices"]
 

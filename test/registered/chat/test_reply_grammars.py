@@ -1,0 +1,112 @@
+"""What llguidance lets through, with markers that are letters, tokens or special tokens."""
+
+import pytest
+from tokenizers import Tokenizer
+
+from srt.chat.formats import HERMES, LLAMA3, Thinking
+from srt.chat.grammars import Calling, ReplyGrammar, Tool
+from srt.models.hub import fetch_model
+from srt.sampling.grammar import GrammarError, new_matcher, read_vocabulary, translate
+from support.ci_register import register_cpu_ci, run_file
+from support.server import SMALL_MODEL
+
+register_cpu_ci(est_time=5, suite="base-a-test-cpu")
+
+MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"]
+PARAMETERS = {
+    "properties": {"unit": {"$ref": "#/$defs/unit"}},
+    "required": ["unit"],
+    "$defs": {"unit": {"enum": ["C", "F"]}},
+}
+TOOLS = [Tool("heat", PARAMETERS, strict=True), Tool("heat_off", {}, strict=False)]
+AUTO, REQUIRED = Calling(TOOLS), Calling(TOOLS, required=True)
+NUMBER = {"type": "integer"}
+
+
+@pytest.fixture(scope="module", params=["letters", "add_tokens", "add_special_tokens"])
+def language(request):
+    """Makes a test of whether a grammar holds a text, as the tokenizer would spell it."""
+    tokenizer = Tokenizer.from_file(str(fetch_model(SMALL_MODEL) / "tokenizer.json"))
+    if request.param != "letters":
+        getattr(tokenizer, request.param)(MARKERS)
+    added = {token.content: i for i, token in tokenizer.get_added_tokens_decoder().items()}
+    end = added["<|im_end|>"]
+    vocabulary = read_vocabulary(tokenizer.to_str(), 0, end)
+
+    def language(form, calling, thinking=Thinking.NO, schema=None):
+        grammar = translate("lark", ReplyGrammar(form, added).write(thinking, calling, schema))
+
+        def holds(text):
+            matcher = new_matcher(vocabulary, grammar)
+            for token in [*tokenizer.encode(text).ids, end]:
+                if not matcher.compute_bitmask()[token // 8] >> token % 8 & 1:
+                    return False
+                matcher.consume_token(token)
+            return True
+
+        return holds
+
+    return language
+
+
+@pytest.fixture(params=[HERMES, LLAMA3], ids=lambda form: form.name)
+def form(request):
+    return request.param
+
+
+def heat(form, unit="C"):
+    return form.write_call("heat", f'{{"unit": "{unit}"}}')
+
+
+def test_a_required_call_names_a_tool_and_fits_its_schema(language, form):
+    holds = language(form, REQUIRED)
+    assert holds(heat(form))
+    assert holds(form.write_call("heat_off", "{}") + form.separator + heat(form))
+    for text in ("", "No.", heat(form, "K"), heat(form) + "!", form.write_call("cool", "{}")):
+        assert not holds(text)
+    assert not holds(form.write_call("heat_off", '{"undeclared": 1}'))
+
+
+def test_calls_can_be_limited_to_one(language, form):
+    for required in (False, True):
+        holds = language(form, Calling(TOOLS, required, parallel=False))
+        assert holds(heat(form))
+        assert not holds(heat(form) + form.separator + heat(form))
+
+
+def test_text_is_free_until_it_opens_a_call(language, form):
+    holds = language(form, AUTO)
+    assert holds("a < b, {c}.\n")
+    assert holds(heat(form))
+    assert not holds(heat(form, "K"))
+    if form is HERMES:
+        assert holds(f"Sure.\n{heat(form)}")
+        assert not holds(f"Sure.\n{heat(form, 'K')}")
+
+
+def test_a_schema_applies_where_no_call_is_made(language, form):
+    holds = language(form, AUTO, schema=NUMBER)
+    assert [holds(text) for text in ("12", heat(form), "twelve")] == [True, True, False]
+    assert not language(form, REQUIRED, schema=NUMBER)("12")
+
+
+@pytest.mark.parametrize("thinking", Thinking)
+def test_reasoning_may_come_first(language, form, thinking):
+    for calling, answer in (Calling(), "12"), (REQUIRED, heat(form)):
+        holds = language(form, calling, thinking, NUMBER)
+        assert holds(answer) == (thinking is not Thinking.YES)
+        assert holds(f"<think>\nHm.\n</think>\n\n{answer}") == (thinking is not Thinking.NO)
+        assert holds(f"Hm.</think>{answer}") == (thinking is Thinking.YES)
+        assert not holds("<think>Hm.</think>twelve")
+
+
+def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(language):
+    parameters = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    text = HERMES.write_call("f", '{"a": [1]}')
+    assert language(HERMES, Calling([Tool("f", parameters, False)], True))(text)
+    with pytest.raises(GrammarError, match="uniqueItems"):
+        language(HERMES, Calling([Tool("f", parameters, True)], True))(text)
+
+
+if __name__ == "__main__":
+    raise SystemExit(run_file(__file__))

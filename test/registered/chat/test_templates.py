@@ -1,0 +1,166 @@
+"""From a client's messages and tools to the prompt, with templates of each kind."""
+
+import copy
+
+import pytest
+from transformers import AutoTokenizer
+
+from srt.chat import formats
+from srt.chat.template import Chat, ChatTemplate
+from srt.entrypoints.openai_messages import read_messages
+from srt.errors import LaunchError, RequestError
+from srt.managers.token_bytes import TokenBytes
+from srt.models.hub import fetch_model
+from support import toy_tokenizers
+from support.chat_templates import HERMES, LLAMA3
+from support.ci_register import register_cpu_ci, run_file
+from support.server import SMALL_MODEL
+
+register_cpu_ci(est_time=8, suite="base-a-test-cpu")
+
+HI = [{"role": "user", "content": "Hi"}]
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Météo"}}]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(fetch_model(SMALL_MODEL))
+
+
+@pytest.fixture
+def load(tokenizer, tmp_path):
+    def load(source, parser=None, encoding="utf-8"):
+        (tmp_path / "chat.jinja").write_bytes(source.encode(encoding))
+        return ChatTemplate(tokenizer, str(tmp_path / "chat.jinja"), parser)
+
+    return load
+
+
+def history(*arguments):
+    calls = [
+        {"id": str(i), "index": i, "function": {"name": "weather", "arguments": text}}
+        for i, text in enumerate(arguments)
+    ]
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": "Rain"} for call in calls]
+    reply = {"role": "assistant", "content": None, "tool_calls": calls}
+    return read_messages([*HI, reply, *results])
+
+
+def test_a_template_that_knows_tools_gets_them_as_transformers_documents(tokenizer, load):
+    template = load(HERMES)
+    call = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Köln"}}}
+    messages = [
+        *HI,
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "Rain"},
+    ]
+    expected = tokenizer.apply_chat_template(
+        messages, TOOLS, chat_template=HERMES, tokenize=False, add_generation_prompt=True
+    )
+    assert template.tool_format is formats.HERMES
+    assert template.render(Chat(history(r'{"city":"K\u00f6ln"}'), TOOLS)) == expected
+
+
+def test_a_template_that_ignores_tools_loses_none_of_them(tokenizer):
+    system = {"role": "developer", "content": "Be brief."}
+    chat = Chat([system, *history('{"city":"Köln"}', "{broken")], TOOLS)
+    turns = ChatTemplate(tokenizer, None, None).render(chat).split("<|im_start|>")[1:]
+    assert turns[0].startswith("system\nBe brief.\n\n")
+    assert '{"name": "weather", "description": "Météo"}' in turns[0]
+    assert turns[2:] == [
+        'assistant\n<tool_call>\n{"name": "weather", "arguments": {"city": "Köln"}}\n</tool_call>\n'
+        '<tool_call>\n{"name": "weather", "arguments": "{broken"}\n</tool_call><|im_end|>\n',
+        "user\n" + "\n".join(["<tool_response>\nRain\n</tool_response>"] * 2) + "<|im_end|>\n",
+        "assistant\n",
+    ]
+
+
+def test_parallel_calls_reach_a_template_that_takes_one_at_a_time(load):
+    template = load(LLAMA3)
+    call = '{"name": "weather", "parameters": {}}'
+    assert template.tool_format is formats.LLAMA3
+    assert f"call: {call}\ntool: Rain" in template.render(Chat(history(""), TOOLS))
+    assert f"assistant: {call}; {call}\ntool: Rain" in template.render(Chat(history("", "{}")))
+
+
+def test_a_format_that_no_parser_reads_is_not_taught_unless_a_parser_is_named(load):
+    source = "{% if tools %}[TOOLS]{{ tools }}{% endif %}{{ messages }}"
+    text = load(source).render(Chat(HI, TOOLS))
+    assert ("[TOOLS]" in text, "<tool_call>" in text, "Météo" in text) == (False, True, True)
+    assert load(source, "llama3").render(Chat(HI, TOOLS)).startswith("[TOOLS]")
+
+
+def test_a_template_by_name(tokenizer):
+    expected = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    assert ChatTemplate(tokenizer, "chatml", None).render(Chat(HI)) == expected
+    assert ChatTemplate(tokenizer, "llama-3-instruct", None).render(Chat(HI)) == (
+        "<|begin_of_text|><|start_header_id|>user<|end_header_id|>\n\nHi<|eot_id|>"
+        "<|start_header_id|>assistant<|end_header_id|>\n\n"
+    )
+    several = copy.copy(tokenizer)
+    several.chat_template = {"default": "{{ messages[0].content }}", "tool_use": HERMES}
+    template = ChatTemplate(several, None, None)
+    assert template.render(Chat(HI)) == "Hi"
+    assert "Tools: " in template.render(Chat(HI, TOOLS))
+    assert ChatTemplate(several, "tool_use", None).render(Chat(HI)) == expected
+    with pytest.raises(LaunchError, match="chatml, default, llama-3-instruct, tool_use"):
+        ChatTemplate(several, "vicuna", None)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_template_saved_on_windows(load, encoding):
+    saved = load(HERMES.replace("\n", "\r\n"), encoding=encoding)
+    assert saved.render(Chat(HI, TOOLS)) == load(HERMES).render(Chat(HI, TOOLS))
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("", "is empty"),
+        ("Hello", "leaves out the user's message"),
+        ("{{ messages }}\n{% endfor %}", "line 2"),
+        ("{{ messages }}{{ 1 / 0 }}", "division by zero"),
+        ("{{ messages }}{{ messages.__class__.__name__ }}", "unsafe"),
+        ("{{ messages }}{{ messages.pop() }}", "unsafe"),
+    ],
+)
+def test_a_bad_template_stops_the_launch(load, source, cause):
+    with pytest.raises(LaunchError, match=f"--chat-template .*{cause}"):
+        load(source)
+
+
+def test_a_template_may_insist_on_a_system_message(load):
+    check = "{% if messages[0].role != 'system' %}{{ raise_exception('no system') }}{% endif %}"
+    template = load(check + LLAMA3)
+    system = {"role": "system", "content": "S"}
+    assert template.render(Chat([system, *HI])) == "system: S\nuser: Hi\n"
+    with pytest.raises(RequestError, match=r"messages: .*no system"):
+        template.render(Chat(HI))
+
+
+def test_a_model_with_no_template_refuses_only_chats(tokenizer):
+    bare = copy.copy(tokenizer)
+    bare.chat_template = None
+    template = ChatTemplate(bare, None, None)
+    with pytest.raises(RequestError, match="--chat-template"):
+        template.render(Chat(HI))
+
+
+@pytest.mark.parametrize("name", ["chat_template", "tokenize", "tools", "messages"])
+def test_a_variable_cannot_reach_transformers(load, name):
+    with pytest.raises(RequestError, match=f"chat_template_kwargs.{name}"):
+        load(HERMES).render(Chat(HI, variables={name: "{{ 1 }}"}))
+
+
+def test_the_bytes_of_tokens(tokenizer):
+    text = "\t é語🦜▁\x00<|im_end|>"
+    token_bytes = TokenBytes(tokenizer.backend_tokenizer)
+    assert b"".join(map(token_bytes, tokenizer.encode(text))) == text.encode()
+    assert token_bytes(len(tokenizer)) == b""
+    for toy in (toy_tokenizers.byte_level(), toy_tokenizers.sentencepiece()):
+        assert b"".join(map(TokenBytes(toy), range(257))) == bytes(range(256)) + b"<end>"
+    assert TokenBytes(toy_tokenizers.sentencepiece())(258) == b" sea"
+
+
+if __name__ == "__main__":
+    raise SystemExit(run_file(__file__))
