@@ -1,0 +1,125 @@
+"""The page at /: its files, and the two routes that its scripts call."""
+
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from fastapi import APIRouter, HTTPException, Request, Response
+
+from srt.entrypoints.fields import parse_fields, read_body
+from srt.entrypoints.figures import speculation_details
+from srt.entrypoints.page.rounds import RoundSpeller
+from srt.entrypoints.responses import GenerationResponse, Json, check_finish, json_response
+from srt.managers.generation import Generation
+from srt.managers.sampling_options import FieldNames, Hints, SamplingOptions
+from srt.managers.tokenizer_manager import TokenizerManager
+
+_MOST_TOKENS = 2048  # a small model can loop, and the browser keeps every round's tree
+
+_MEDIA_TYPES = {
+    ".css": "text/css",
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_HEADERS = {
+    "Cache-Control": "no-cache",
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class _Message(msgspec.Struct, forbid_unknown_fields=True):
+    role: Literal["user", "assistant"]
+    content: str
+
+
+class _ChatBody(msgspec.Struct):
+    messages: Annotated[list[_Message], msgspec.Meta(min_length=1)]
+    visitor: Annotated[str, msgspec.Meta(min_length=1, max_length=64)]
+    json_schema: str | None = None
+    speculation: bool = True
+    temperature: Annotated[float, msgspec.Meta(ge=0, le=2)] = 0
+    seed: int | None = None
+
+
+def page_routes(manager: TokenizerManager) -> APIRouter:
+    router = APIRouter(include_in_schema=False)
+    files = {
+        path.name: (path.read_bytes(), _MEDIA_TYPES[path.suffix])
+        for path in Path(__file__).with_name("static").iterdir()
+        if path.suffix in _MEDIA_TYPES
+    }
+    defaults = msgspec.structs.replace(manager.model.chat_defaults, max_new_tokens=_MOST_TOKENS)
+
+    @router.api_route("/", methods=["GET", "HEAD"])
+    async def index() -> Response:
+        return await static("index.html")
+
+    @router.api_route("/page/static/{name}", methods=["GET", "HEAD"])
+    async def static(name: str) -> Response:
+        if name not in files:
+            raise HTTPException(404)
+        content, media_type = files[name]
+        return Response(content, headers=_HEADERS, media_type=media_type)
+
+    @router.get("/page/state")
+    async def state() -> Response:
+        status = await manager.status()
+        return json_response(
+            {
+                "model": manager.args.served_model_name,
+                "algorithm": manager.args.speculative_algorithm,
+                "device": manager.info.device,
+                "running_requests": status.running_requests,
+                "used_slots": status.used_slots,
+                "cached_slots": status.cached_slots,
+                "free_slots": status.free_slots,
+            }
+        )
+
+    @router.post("/page/chat")
+    async def chat(request: Request) -> Response:
+        body = parse_fields(await read_body(request), _ChatBody, {})
+        prompt_ids = await manager.encode_chat(msgspec.to_builtins(body.messages))
+        grammar = None
+        if body.json_schema is not None:
+            grammar = await manager.compile_grammar("json_schema", body.json_schema, "json_schema")
+        generation = manager.submit(
+            prompt_ids,
+            SamplingOptions(temperature=body.temperature, sampling_seed=body.seed),
+            defaults,
+            FieldNames("messages"),
+            Hints(body.speculation, cache_salt=f"page:{body.visitor}", trace=True),
+            grammar=grammar,
+        )
+        return GenerationResponse(manager, generation, _events(manager, generation))
+
+    return router
+
+
+async def _events(manager: TokenizerManager, generation: Generation) -> AsyncIterator[Json]:
+    """A trace goes down the connection that asked for it, and no route can fetch it later."""
+    encoder = manager.model.encoder
+    speller = RoundSpeller(
+        encoder.token_bytes, encoder.special_ids.union(manager.model.end_token_ids)
+    )
+    async for update in generation.updates(min_tokens=1):
+        if update.finish:
+            check_finish(update.finish)
+        rounds = []
+        for trace in update.traces:
+            end = trace.first_token + len(trace.tree.path) + 1
+            rounds.append(speller.spell(trace.tree, generation.token_ids[trace.first_token : end]))
+        yield {
+            "text": update.text,
+            "rounds": msgspec.to_builtins(rounds),
+            "seconds": generation.updated - generation.started,
+            "figures": speculation_details(generation.counts),
+            "finish": update.finish.reason if update.finish else None,
+        }
