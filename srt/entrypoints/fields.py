@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgspec
-from fastapi import HTTPException, Request
+from fastapi import Request
 
 from srt.errors import RequestError
 
@@ -19,17 +19,14 @@ Neutral = Mapping[str, tuple[object, ...]]
 MAX_CHOICES = 128  # `n`
 MAX_ANSWERS = 1024  # prompts times `n`
 
-_MAX_BODY_BYTES = 32 * 2**20
 _SMALL_BODY_BYTES = 2**18
 _MAX_DEPTH = 128
 
 
 async def read_body(request: Request) -> dict[str, Any]:
-    data = bytearray()
+    data = bytearray()  # request.body() would keep it for as long as the answer takes
     async for chunk in request.stream():
         data += chunk
-        if len(data) > _MAX_BODY_BYTES:
-            raise HTTPException(413, f"body: is larger than {_MAX_BODY_BYTES} bytes")
     if len(data) <= _SMALL_BODY_BYTES:
         return parse_body(data)
     return await asyncio.to_thread(parse_body, data)  # so that other streams get turns

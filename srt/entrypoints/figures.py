@@ -1,11 +1,11 @@
-"""One request's figures on speculation, as replies give them."""
+"""Figures on speculation, as replies give them."""
 
 from srt.entrypoints.responses import Json
-from srt.managers.counts import RequestCounts, count_at, ratio
+from srt.managers.counts import Counts, RequestCounts, count_at, ratio
 from srt.speculative.origin import Origin
 
 
-def speculation_details(counts: RequestCounts) -> Json:
+def speculation_details(counts: Counts) -> Json:
     """A ratio is left out while it would divide by zero."""
     details = {
         "spec_verify_ct": counts.rounds,

@@ -3,18 +3,24 @@
 import asyncio
 import gc
 import logging
+import signal
 import socket
 from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from srt.entrypoints.guards import LimitBody, RequireKey
 from srt.entrypoints.native_routes import native_routes
 from srt.entrypoints.openai_routes import openai_routes
+from srt.entrypoints.openapi import openapi_routes
+from srt.entrypoints.page.routes import page_routes
 from srt.entrypoints.port import open_port
 from srt.entrypoints.responses import error_response
+from srt.entrypoints.token_routes import token_routes
 from srt.errors import RequestError
 from srt.managers.children import Children
 from srt.managers.loading import ServedModel
@@ -41,10 +47,21 @@ def create_app(manager: TokenizerManager) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.include_router(openai_routes(manager))
     app.include_router(native_routes(manager))
+    app.include_router(token_routes(manager))
+    app.include_router(page_routes(manager))
+    app.include_router(openapi_routes(app, needs_key=manager.args.api_key is not None))
+    app.add_middleware(LimitBody)
+    if manager.args.api_key is not None:
+        app.add_middleware(RequireKey, key=manager.args.api_key)
 
     @app.exception_handler(RequestError)
     async def bad_request(request: Request, error: RequestError) -> Response:
         return error_response(request.scope["path"], 400, str(error), error.field)
+
+    @app.exception_handler(RequestValidationError)
+    async def bad_query(request: Request, error: RequestValidationError) -> Response:
+        first = error.errors()[0]
+        return await bad_request(request, RequestError(first["loc"][-1], first["msg"]))
 
     @app.exception_handler(ClientDisconnect)
     async def half_a_request(request: Request, error: ClientDisconnect) -> Response:
@@ -70,6 +87,7 @@ class _Server(uvicorn.Server):
         self._manager = manager
         self._listener = listener
         self._url = open_port(listener)
+        self._loop = asyncio.get_running_loop()
         self._signalled = False
 
     async def serve_until_stopped(self) -> None:
@@ -85,7 +103,7 @@ class _Server(uvicorn.Server):
         try:
             await self._manager.run()
         finally:
-            self.should_exit = True
+            self._stop_within(0)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -93,13 +111,19 @@ class _Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's handler, this does not raise the signal again afterwards."""
-        self._signalled = self.should_exit = True
+        drains = sig == signal.SIGTERM and not self._signalled
+        self._signalled = True
+        self._loop.call_soon_threadsafe(
+            self._stop_within, self._manager.args.shutdown_timeout if drains else 0
+        )
 
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """uvicorn waits for open requests, so end them, and then cut off clients that stall."""
-        self._manager.stop("The server is shutting down.")
-        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._drop_connections)
-        await super().shutdown(sockets)
+    def _stop_within(self, seconds: float) -> None:
+        """uvicorn closes the port, and then waits for open requests however long they take."""
+        self.should_exit = True
+        if seconds and (count := len(self.server_state.tasks)):
+            logger.info("Waiting up to %g s for open requests: %d", seconds, count)
+        self._loop.call_later(seconds, self._manager.stop, "The server is shutting down.")
+        self._loop.call_later(seconds + _GRACE_SECONDS, self._drop_connections)
 
     def _drop_connections(self) -> None:
         for connection in list(self.server_state.connections):

@@ -1,68 +1,90 @@
-"""SGLang's own routes: /generate, /health, /server_info and /metrics."""
+"""SGLang's own routes: /generate, and those that watch and control the server."""
 
+import asyncio
 import time
-import uuid
-from collections.abc import AsyncIterator
-from typing import Any
+from typing import Annotated
 
 import msgspec
-from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi import APIRouter, HTTPException, Query, Request, Response
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from srt import __version__
-from srt.entrypoints.fields import Neutral, parse_fields, read_body
-from srt.entrypoints.figures import prediction_details, speculation_details
-from srt.entrypoints.hints import take_hints
-from srt.entrypoints.openai_requests import NEUTRAL_SAMPLING
-from srt.entrypoints.responses import GenerationResponse, Json, check_finish, json_response
+from srt.entrypoints import server_state
+from srt.entrypoints.fields import MAX_ANSWERS, parse_fields, read_body
+from srt.entrypoints.native_requests import Rid, submit_generate
+from srt.entrypoints.responses import ABORT_REQUESTED, GenerationResponse, json_response
 from srt.errors import RequestError
-from srt.managers.generation import Generation
-from srt.managers.messages import Finish
 from srt.managers.sampling_options import FieldNames, Hints, SamplingOptions
 from srt.managers.tokenizer_manager import TokenizerManager
 from srt.sampling.params import SamplingParams
 
-_NEUTRAL_GENERATE: Neutral = {
-    "logprob_start_len": (-1,),
-    "return_logprob": (False,),
-    "return_text_in_logprobs": (False,),
-    "token_ids_logprob": ([],),
-    "top_logprobs_num": (0,),
-}
+_PROBE_SECONDS = 20
+_IDLE_POLL_SECONDS = 0.02
 
 
-class _GenerateBody(msgspec.Struct):
-    text: str | None = None
-    input_ids: list[int] | None = None
-    sampling_params: dict[str, Any] = {}
-    stream: bool = False
-    rid: str | None = None
+class AbortBody(msgspec.Struct):
+    rid: Rid = ""
+    abort_all: bool = False
 
 
 def native_routes(manager: TokenizerManager) -> APIRouter:
     router = APIRouter()
 
+    @router.post("/generate")
+    @router.put("/generate")
+    async def generate(request: Request) -> Response:
+        given = await read_body(request)
+        answers = await submit_generate(manager, given, MAX_ANSWERS)
+        content = answers.events() if answers.is_streamed else answers.whole
+        return GenerationResponse(manager, answers.generations, content)
+
+    @router.post("/abort_request")
+    async def abort_request(request: Request) -> Response:
+        body = parse_fields(await read_body(request), AbortBody, {})
+        if not (body.rid or body.abort_all):
+            raise RequestError("rid", "give a rid, or abort_all")
+        manager.abort_all(ABORT_REQUESTED, None if body.abort_all else body.rid)
+        return Response()
+
+    @router.get("/flush_cache")
+    @router.post("/flush_cache")
+    async def flush_cache(timeout: Annotated[float, Query(ge=0, le=3600)] = 0) -> Response:
+        deadline = time.monotonic() + timeout
+        while not await manager.flush_cache():
+            if time.monotonic() >= deadline:
+                return PlainTextResponse("The cache was not flushed: requests are open.\n", 400)
+            await asyncio.sleep(_IDLE_POLL_SECONDS)
+        return PlainTextResponse("Cache flushed.\n")
+
     @router.get("/health")
+    @router.get("/ready")
     async def health() -> Response:
         manager.check_running()
         return Response()
 
+    @router.get("/health_generate")
+    async def health_generate() -> Response:
+        if not manager.open_requests:  # so that probes, which need no key, never pile up
+            await _generate_a_token(manager)
+        return await health()
+
+    @router.get("/model_info")
+    @router.get("/get_model_info")
+    async def model_info() -> Response:
+        return json_response(server_state.model_info(manager))
+
     @router.get("/server_info")
+    @router.get("/get_server_info")
     async def server_info() -> Response:
-        status = await manager.status()
-        state = msgspec.structs.asdict(status)
-        totals = state.pop("totals")
-        state |= {"rounds": totals.rounds, "round_tokens": totals.round_tokens}
-        if manager.args.speculative_algorithm and totals.rounds:
-            state["avg_spec_accept_length"] = totals.tokens_per_round
-        return json_response(
-            msgspec.structs.asdict(manager.args)
-            | {
-                "max_total_num_tokens": manager.info.num_slots,
-                "version": __version__,
-                "internal_states": [state],
-            }
-        )
+        return json_response(await server_state.server_info(manager))
+
+    @router.get("/v1/loads")
+    async def loads() -> Response:
+        return json_response(await server_state.loads(manager))
+
+    @router.get("/get_load")
+    async def get_load() -> Response:
+        return json_response(await server_state.router_loads(manager))
 
     @router.get("/metrics")
     async def metrics() -> Response:
@@ -71,64 +93,18 @@ def native_routes(manager: TokenizerManager) -> APIRouter:
         text = manager.metrics.render(await manager.status())
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
-    @router.api_route("/generate", methods=["POST", "PUT"])
-    async def generate(request: Request) -> Response:
-        hints = await take_hints(given := await read_body(request), manager)
-        body = parse_fields(given, _GenerateBody, _NEUTRAL_GENERATE)
-        generation = await _submit(manager, body, hints)
-        reply_id = body.rid or uuid.uuid4().hex
-
-        def reply(finish: Finish | None) -> Json:
-            meta_info = {"id": reply_id} | _meta_info(generation, finish)
-            if manager.args.speculative_algorithm:
-                meta_info |= speculation_details(generation.counts)
-            if generation.has_prediction:
-                meta_info |= prediction_details(generation.counts)
-            return {
-                "text": generation.text,
-                "output_ids": generation.token_ids,
-                "meta_info": meta_info,
-            }
-
-        async def events() -> AsyncIterator[Json]:
-            async for _, finish in generation.pieces(manager.args.stream_interval):
-                if finish:
-                    check_finish(finish)
-                yield reply(finish)
-
-        return GenerationResponse(manager, generation, events() if body.stream else reply)
-
     return router
 
 
-async def _submit(manager: TokenizerManager, body: _GenerateBody, hints: Hints) -> Generation:
-    given = body.sampling_params
-    options = parse_fields(given, SamplingOptions, NEUTRAL_SAMPLING, "sampling_params")
-    defaults = SamplingParams()
-    if "max_new_tokens" in given:  # here alone a null has a meaning: no limit
-        defaults = SamplingParams(max_new_tokens=manager.info.context_length)
-    match body.text, body.input_ids:
-        case str(text), None:
-            prompt_ids = await manager.encode_text(text, "text")
-            return manager.submit(prompt_ids, options, defaults, FieldNames("text"), hints)
-        case None, list(input_ids):
-            return manager.submit(input_ids, options, defaults, FieldNames("input_ids"), hints)
-    raise RequestError("text", "give either text or input_ids")
-
-
-def _meta_info(generation: Generation, finish: Finish | None) -> Json:
-    counts = generation.counts
-    info: Json = {
-        "prompt_tokens": generation.prompt_tokens,
-        "completion_tokens": counts.completion_tokens,
-        "cached_tokens": counts.cached_tokens,
-        "num_retractions": counts.retractions,
-        "finish_reason": None,
-    }
-    if finish is not None:
-        info["e2e_latency"] = time.monotonic() - generation.started
-        if finish.reason == "stop":
-            info["finish_reason"] = {"type": "stop", "matched": finish.matched}
-        else:
-            info["finish_reason"] = {"type": "length", "length": counts.completion_tokens}
-    return info
+async def _generate_a_token(manager: TokenizerManager) -> None:
+    # With a seed, the probe draws none from --random-seed's sequence.
+    options = SamplingOptions(max_new_tokens=1, sampling_seed=0)
+    probe = manager.submit([0], options, SamplingParams(), FieldNames("probe"), Hints())
+    try:
+        finish = await asyncio.wait_for(probe.wait(), _PROBE_SECONDS)
+    except TimeoutError:
+        raise HTTPException(503, f"No token came in {_PROBE_SECONDS} s.") from None
+    finally:
+        manager.abort(probe, "The probe has ended.")
+    if finish.reason == "error":
+        raise HTTPException(503, finish.message)
