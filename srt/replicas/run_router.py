@@ -1,0 +1,16 @@
+"""sglang-router's process. Its settings come on standard input, since they may hold the key."""
+
+import json
+import sys
+
+from sglang_router.launch_router import launch_router
+from sglang_router.router_args import RouterArgs
+
+from srt.managers.lifeline import Parent
+
+if __name__ == "__main__":
+    parent = Parent()
+    try:
+        launch_router(RouterArgs(**json.load(sys.stdin)))
+    except Exception as error:  # the router raises nothing narrower
+        parent.give_up(f"sglang-router has failed: {error}")
