@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from contextlib import nullcontext
 from typing import Any
 
 from srt.cli import report
@@ -19,7 +20,13 @@ def main(argv: list[str] | None = None) -> int:
     try:
         args = parse_flags(sys.argv[1:] if argv is None else argv)
         configure_logging(args.log_level)
-        _launch(args)
+        if args.dp_size > 1:
+            _hide_torch()
+            from srt.replicas.supervisor import serve_replicas
+
+            serve_replicas(args)
+        else:
+            launch_one(args)
     except LaunchError as error:
         return report(error)
     except KeyboardInterrupt:
@@ -27,8 +34,10 @@ def main(argv: list[str] | None = None) -> int:
     return 0
 
 
-def _launch(args: ServerArgs) -> None:
-    with claim_port(args.host, args.port) as listener, Children() as children:
+def launch_one(args: ServerArgs) -> None:
+    """A server, a replica, or a server's part on another node."""
+    port = nullcontext() if args.node_rank else claim_port(args.host, args.port)
+    with port as listener, Children(args) as children:
 
         def exit_now(*_: object) -> None:
             # An exception would not do: imports and downloads swallow it, or wait for threads.
@@ -40,6 +49,10 @@ def _launch(args: ServerArgs) -> None:
         try:
             if not args.trust_remote_code:  # a tokenizer's own code may need torch
                 _hide_torch()
+            if listener is None:
+                from srt.managers.other_node import keep_ranks
+
+                keep_ranks(args, children)
             # Each import comes as late as it can, to overlap with the children's work.
             from srt.managers.loading import start_loading
 

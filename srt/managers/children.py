@@ -1,17 +1,9 @@
-"""Starts, watches and stops the scheduler and worker processes.
-
-Each child shares a socket pair with the parent, its lifeline. The kernel closes a dead process's
-end, however it died, so each side notices without polling. A child that cannot start writes the
-reason there first.
-"""
+"""Starts, watches and stops a node's processes: a worker for each rank, and the scheduler."""
 
 import asyncio
-import contextlib
 import os
 import shutil
 import signal
-import socket
-import subprocess
 import sys
 import tempfile
 import threading
@@ -20,8 +12,12 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
+from srt.distributed.topology import local_ranks
 from srt.errors import LaunchError
-from srt.managers.sockets import Mailbox, Role
+from srt.managers.lifeline import Child, Parent
+from srt.managers.sockets import Mailbox, Role, worker_role
+from srt.managers.watchdog import Watchdog, is_stopped, raise_on_stop
+from srt.server_args import ServerArgs
 
 T = TypeVar("T")
 
@@ -29,28 +25,35 @@ _MAX_TEMP_PATH = 70  # a socket's whole path must fit in about 100 bytes
 
 
 class Children:
-    """Owns both processes, the socket folder and the parent's mailbox."""
+    """Owns the processes, the socket folder and the parent's mailbox."""
 
-    def __init__(self) -> None:
+    def __init__(self, args: ServerArgs | None = None) -> None:
+        args = args or ServerArgs(model_path="")
         too_long = len(os.fsencode(tempfile.gettempdir())) > _MAX_TEMP_PATH
         self._folder = Path(tempfile.mkdtemp(prefix="alula-", dir="/tmp" if too_long else None))
-        self._children = [_Child("worker", self._folder), _Child("scheduler", self._folder)]
+        roles = [*map(worker_role, local_ranks(args))] + ["scheduler"] * (args.node_rank == 0)
+        self._children: list[tuple[Child, Watchdog]] = []
+        for role in roles:
+            watchdog = Watchdog(self._folder, role)
+            child = Child(
+                role,
+                f"srt.managers.run_{'scheduler' if role == 'scheduler' else 'worker'}",
+                [role, str(args.watchdog_timeout), str(self._folder)],
+                clears_up=role == roles[-1],
+            )
+            self._children.append((child, watchdog))
         self.mailbox = Mailbox(self._folder, "manager")
 
     async def watch(self, work: Coroutine[Any, Any, T]) -> T:
-        """Await `work`, but raise LaunchError as soon as a child dies."""
-        tasks: list[asyncio.Task[T]] = [asyncio.create_task(work)]
-        tasks += [asyncio.create_task(child.raise_on_exit()) for child in self._children]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            return done.pop().result()
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+        """Await `work`, but raise LaunchError as soon as a child dies or hangs."""
+        faults = []
+        for child, watchdog in self._children:
+            who = (child.name, child.process.pid)
+            faults += [child.raise_on_exit(), raise_on_stop(*who), watchdog.raise_on_hang(*who)]
+        return await first_of(work, *faults)
 
     def stop(self) -> None:
-        for child in self._children:
+        for child, _ in self._children:
             child.kill()
         shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -62,61 +65,38 @@ class Children:
         self.mailbox.close()
 
 
-class _Child:
-    def __init__(self, role: Role, folder: Path) -> None:
-        self._role = role
-        self._last_words = b""
-        self._lifeline, theirs = socket.socketpair()
-        self._lifeline.setblocking(False)
-        module = f"srt.managers.run_{role}"
-        with theirs:
-            self._process = subprocess.Popen(
-                # -P and PYTHONPATH: import what the parent does, whatever the working folder holds.
-                [sys.executable, "-P", "-m", module, str(folder), str(theirs.fileno())],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C reaches the parent alone
-            )
-
-    async def raise_on_exit(self) -> NoReturn:
-        while words := await asyncio.get_running_loop().sock_recv(self._lifeline, 4096):
-            self._last_words += words
-        if self._last_words:
-            raise LaunchError(self._last_words.decode())
-        status = self._process.wait()
-        if status >= 0:
-            raise LaunchError(f"The {self._role} process exited with status {status}.")
-        hint = " The machine may be out of memory." if status == -signal.SIGKILL else ""
-        cause = f"signal {-status} ({signal.strsignal(-status)})"
-        raise LaunchError(f"The {self._role} process died of {cause}.{hint}")
-
-    def kill(self) -> None:
-        """A child has nothing to save. Its group includes any compiler that it started."""
-        if self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-        self._lifeline.close()
+async def first_of(*works: Coroutine[Any, Any, T]) -> T:
+    """The result or the error of whichever ends first. The others are cancelled."""
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def run_child(role: Role, run: Callable[[Mailbox], NoReturn]) -> NoReturn:
     """The child's side: call `run` for as long as the parent lives."""
-    folder, lifeline = Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))
-    lifeline.set_inheritable(False)
+    # A service manager signals every process at once, and the parent still has requests to finish.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    parent, parent_id = Parent(), os.getppid()
+    timeout, folder = float(sys.argv[-3]), Path(sys.argv[-2])
 
     def exit_with_parent() -> None:
-        with contextlib.suppress(OSError):
-            lifeline.recv(1)
+        stopped = 0
+        while stopped < timeout and not parent.dies_within(1):
+            stopped = stopped + 1 if is_stopped(parent_id) else 0
         shutil.rmtree(folder, ignore_errors=True)
-        os._exit(1)
+        parent.give_up(f"The server was stopped for longer than --watchdog-timeout {timeout:g}.")
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
     try:
         run(Mailbox(folder, role))
     except LaunchError as error:
-        lifeline.sendall(str(error).encode(errors="backslashreplace"))
+        parent.give_up(str(error))
     except Exception:
-        if folder.exists():  # else the parent has died, and the other child has cleared up
+        if folder.exists():  # else the parent has died, and another child has cleared up
             traceback.print_exc()
-    os._exit(1)  # a normal exit would run the GPU driver's clean-up, which may hang
+    parent.give_up()

@@ -18,6 +18,7 @@ from srt.managers.messages import (
 )
 from srt.managers.scheduler import Scheduler
 from srt.managers.sockets import Mailbox
+from srt.managers.watchdog import Pulse
 
 
 def run(mailbox: Mailbox) -> NoReturn:
@@ -25,9 +26,11 @@ def run(mailbox: Mailbox) -> NoReturn:
     configure_logging(config.args.log_level)
     scheduler = Scheduler(config.args, config.worker, Tokenizer.from_str(config.tokenizer_json))
     log = DecodeLog(is_speculating=config.args.speculative_algorithm is not None)
-    worker_is_idle = True
+    pulse, worker_is_idle = Pulse(mailbox.folder, mailbox.role), True
     while True:
+        pulse.rest()
         for message in mailbox.receive_all():
+            pulse.expect(config.args.watchdog_timeout)
             match message:
                 case StepResult():
                     scheduler.apply(message)
@@ -37,6 +40,8 @@ def run(mailbox: Mailbox) -> NoReturn:
                 case AbortRequest():
                     scheduler.abort(message.request_id)
                 case StatusRequest():
+                    if message.flush_cache:
+                        scheduler.flush_cache()
                     mailbox.send("manager", scheduler.status())
         # The plan goes first: the worker waits for it, and nothing waits for the outputs.
         if worker_is_idle and (plan := scheduler.plan()) is not None:

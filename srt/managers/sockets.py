@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import zmq
@@ -10,7 +10,7 @@ import zmq.asyncio
 
 from srt.managers import messages
 
-Role = Literal["manager", "scheduler", "worker"]
+Role = str  # "manager", "scheduler", or a `worker_role`
 
 _ACCEPTED: dict[Role, Any] = {
     "manager": messages.WorkerInfo | messages.StepOutputs | messages.SchedulerStatus,
@@ -25,24 +25,33 @@ _ACCEPTED: dict[Role, Any] = {
 }
 
 
+def worker_role(rank: int) -> Role:
+    return f"worker-{rank}" if rank else "worker"
+
+
+def worker_rank(role: Role) -> int:
+    return int(role.partition("-")[2] or 0)
+
+
 class Mailbox:
     """One process's sockets. Sending never blocks or drops, even before the reader has started."""
 
     def __init__(self, folder: Path, role: Role) -> None:
+        self.folder, self.role = folder, role
         self._context = zmq.Context()
         self._context.setsockopt(zmq.SNDHWM, 0)  # no limit
         self._context.setsockopt(zmq.RCVHWM, 0)
         self._context.setsockopt(zmq.LINGER, 0)  # never wait at exit for a reader that is gone
-        self._decoder = msgspec.msgpack.Decoder(_ACCEPTED[role])
+        self._decoder = msgspec.msgpack.Decoder(_ACCEPTED[role.partition("-")[0]])
         self._inbox = self._context.socket(zmq.PULL)
         self._inbox.bind(f"ipc://{folder / role}")
         self._async_inbox = zmq.asyncio.Socket.from_socket(self._inbox)
         self._outboxes: dict[Role, zmq.Socket] = {}
-        for peer in _ACCEPTED.keys() - {role}:
-            self._outboxes[peer] = self._context.socket(zmq.PUSH)
-            self._outboxes[peer].connect(f"ipc://{folder / peer}")
 
     def send(self, peer: Role, message: messages.Message) -> None:
+        if peer not in self._outboxes:
+            self._outboxes[peer] = self._context.socket(zmq.PUSH)
+            self._outboxes[peer].connect(f"ipc://{self.folder / peer}")
         self._outboxes[peer].send(msgspec.msgpack.encode(message))
 
     def receive(self) -> Any:

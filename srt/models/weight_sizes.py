@@ -13,13 +13,21 @@ def layer_bytes(
 ) -> int:
     """Of all layers. Norms and biases are too small to count."""
     count = sum(map(math.prod, matrix_shapes(shard.config(config)).values()))
-    a_weight = SCHEMES[quantization].bytes_per_weight if quantization in SCHEMES else itemsize
+    a_weight: float = itemsize
+    if (stored := config.quantized) and stored.bits < 16:  # with a scale and a zero for each group
+        a_weight = stored.bits / 8 + 4 / (stored.group_size or config.hidden_size)
+    if (scheme := SCHEMES.get(quantization or "")) and not (stored and stored.bits <= scheme.bits):
+        a_weight = scheme.bytes_per_weight
     return int(config.num_layers * count * a_weight)
 
 
 def table_bytes(config: ModelConfig, itemsize: int, quantization: str | None, tokens: int) -> int:
     """Of the embedding or the output matrix, for this many tokens."""
-    a_weight = SCHEMES["sym_int8"].bytes_per_weight if quantization in SCHEMES else itemsize
+    stored = config.quantized
+    is_low_bit = quantization in SCHEMES or (
+        stored and stored.method == "gguf" and stored.bits < 16
+    )
+    a_weight = SCHEMES["sym_int8"].bytes_per_weight if is_low_bit else itemsize
     return int(tokens * config.hidden_size * a_weight)
 
 

@@ -1,73 +1,19 @@
 """However one of the three processes ends, the others end too and leave nothing behind."""
 
-import json
 import signal
 import socket
-from pathlib import Path
 
-import openai
-import psutil
 import pytest
 
 from support.ci_register import register_cpu_ci, run_file
+from support.processes import Family, assert_both_fail, open_requests
 from support.server import linked_model, running_server, starting_server, wait_for
 
 register_cpu_ci(est_time=70, suite="base-b-test-cpu")
 
-ENDLESS = {"max_tokens": 4000, "extra_body": {"ignore_eos": True}}
-
-
-class Family:
-    """A server's children, and the folder that holds their sockets."""
-
-    def __init__(self, server):
-        self.server = server
-        self.children = {}
-        wait_for(self._find_children)
-        self.folder = Path(self.children["worker"].cmdline()[-2])
-        assert self.folder.stat().st_mode & 0o777 == 0o700
-
-    def _find_children(self):
-        for child in psutil.Process(self.server.process.pid).children():
-            for role in ("scheduler", "worker"):
-                if f"srt.managers.run_{role}" in child.cmdline():
-                    self.children[role] = child
-        return len(self.children) == 2
-
-    def assert_ends(self, status):
-        assert self.server.process.wait(60) == status
-        wait_for(lambda: not any(map(is_alive, self.children.values())))
-        assert not self.folder.exists()
-        assert not self.server.is_healthy()
-        assert "Traceback" not in self.server.log()
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
 
 def has_torch(process):
     return any("libtorch" in region.path for region in process.memory_maps())
-
-
-def open_requests(server):
-    """A stream that has begun, and an unstreamed request beside it."""
-    stream = server.client.completions.create(model="m", prompt="1, 2,", stream=True, **ENDLESS)
-    next(stream)
-    whole = server.send("/v1/completions", {"prompt": "a", "max_tokens": 4000, "ignore_eos": True})
-    wait_for(lambda: server.state()["running_requests"] == 2)
-    return stream, whole
-
-
-def assert_both_fail(stream, whole, cause):
-    with pytest.raises(openai.APIError, match=cause):
-        list(stream)
-    with whole.getresponse() as reply:
-        assert reply.status == 503
-        assert cause in json.load(reply)["message"]
 
 
 @pytest.mark.parametrize("role", ["scheduler", "worker"])
@@ -88,7 +34,7 @@ def test_ctrl_c_ends_open_requests_and_does_not_wait_for_a_stalled_client():
     ):
         family = Family(server)
         assert f"Ready at {server.url}" in server.log()
-        processes = family.children | {"parent": psutil.Process(server.process.pid)}
+        processes = family.children | {"parent": family.parent}
         assert [role for role, process in processes.items() if has_torch(process)] == ["worker"]
 
         stalled.sendall(b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")

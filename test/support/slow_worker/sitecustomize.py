@@ -1,0 +1,25 @@
+"""On a server's PYTHONPATH, this holds up its worker as the file in ALULA_TEST_DELAY says.
+
+The file holds a message's name, `busy` or `asleep`, and seconds: the wait before it is next sent.
+"""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+if "srt.managers.run_worker" in sys.orig_argv:
+    from srt.managers.sockets import Mailbox
+
+    send, order = Mailbox.send, Path(os.environ["ALULA_TEST_DELAY"])
+
+    def send_late(mailbox, peer, message):
+        name, manner, seconds = order.read_text().split() if order.exists() else ("", "", "")
+        if name == type(message).__name__:
+            order.unlink()
+            end = time.monotonic() + float(seconds)
+            while time.monotonic() < end:
+                time.sleep(float(seconds) if manner == "asleep" else 0)
+        send(mailbox, peer, message)
+
+    Mailbox.send = send_late
