@@ -40,7 +40,7 @@ def plan_eagle(kind: str, target: ModelConfig) -> tuple[EagleConfig, ModelConfig
         draft_vocab_size=target.vocab_size,
         fc_bias=kind == "eagle",
     )
-    return head, msgspec.structs.replace(target, num_layers=1)
+    return head, msgspec.structs.replace(target.without_variations(), num_layers=1)
 
 
 def frequent_tokens(examples: Iterable[Example], vocab_size: int) -> Tensor:

@@ -10,7 +10,12 @@ from torch import Tensor
 
 from srt.models.checkpoint import Checkpoint
 from srt.models.config import ModelConfig
-from srt.models.decoder_layer import STACKED_MATRICES, rotations_for, stack_matrices
+from srt.models.decoder_layer import (
+    STACKED_MATRICES,
+    read_variations,
+    rotations_for,
+    stack_matrices,
+)
 from srt.models.heads.base import Tensors
 from srt.models.heads.configs import GraftConfig, TrainedFor, portable_name
 from srt.models.heads.graft import FEATURE_EPS, HINDSIGHT_DEPTHS, graft_shapes
@@ -84,13 +89,16 @@ class GraftStudent(Student):
             device, self.dtype
         )
         self._layers: list[dict[str, Tensor]] = []
-        take = Checkpoint(sibling.folder).take
+        self._variations: list[dict[str, Tensor]] = []
+        take = Checkpoint.of(sibling).take
         for prefix in (f"model.layers.{index}" for index in range(sibling.num_layers)):
             matrices = stack_matrices(sibling, take, prefix)
             self._layers.append({key: it.to(device, self.dtype) for key, it in matrices.items()})
             for norm in ("input_layernorm", "post_attention_layernorm"):
                 gain = take(f"{prefix}.{norm}.weight", (sibling.hidden_size,))
                 self._layers[-1][norm] = gain.to(device, torch.float32)
+            vectors = read_variations(sibling, take, prefix)
+            self._variations.append({key: it.to(device, self.dtype) for key, it in vectors.items()})
 
     def parameters_from(self, tensors: Tensors) -> Parameters:
         own = {name: tensor.to(self.device, torch.float32) for name, tensor in tensors.items()}
@@ -199,15 +207,26 @@ class GraftStudent(Student):
         config, layer = self._config, self._layers[index]
         multiply = partial(self._multiply, parameters, index)
         qkv = multiply("qkv", rms_norm(stream, layer["input_layernorm"], config.norm_eps))
+        if config.qk_norm:
+            gains = self._variations[index]
+            qkv = _norm_heads(config, qkv, gains["q_norm"], gains["k_norm"])
         queries, keys, values = split_heads(config, qkv, rotations)
         attended = attend(queries, keys, values, bias)
         return finish_layer(config, multiply, attended, stream, layer["post_attention_layernorm"])
 
     def _multiply(self, parameters: Parameters, index: int, key: str, x: Tensor) -> Tensor:
         x = x.to(self.dtype)
-        frozen, name = F.linear(x, self._layers[index][key]), f"layers.{index}.{key}"
+        frozen = F.linear(x, self._layers[index][key], self._variations[index].get(key))
+        name = f"layers.{index}.{key}"
         narrow = F.linear(x, parameters[f"{name}.down"])
         return torch.addmm(frozen, narrow, parameters[f"{name}.up"].T)
+
+
+def _norm_heads(config: ModelConfig, qkv: Tensor, *gains: Tensor) -> Tensor:
+    counts = [config.num_heads, config.num_kv_heads, config.num_kv_heads]
+    *turned, values = qkv.unflatten(1, (-1, config.head_size)).split(counts, dim=1)
+    normed = [rms_norm(x, gain, config.norm_eps) for x, gain in zip(turned, gains, strict=True)]
+    return torch.cat([*normed, values], dim=1).flatten(1).to(qkv.dtype)
 
 
 def _normalize(head: GraftConfig, features: Tensor) -> Tensor:

@@ -69,9 +69,11 @@ HeadConfig = GraftConfig | EagleConfig
 
 
 def portable_name(model: ModelConfig) -> str:
-    """A folder's name must hold from any working directory."""
-    is_folder = Path(model.name).expanduser().is_dir()
-    return str(Path(model.folder).resolve()) if is_folder else model.name
+    """A local name must hold from any working directory."""
+    path = Path(model.name).expanduser()
+    if path.is_file():  # GGUF, which is known by its suffix, so a link is not followed
+        return str(path.absolute())
+    return str(Path(model.folder).resolve()) if path.is_dir() else model.name
 
 
 def fingerprint(model: ModelConfig) -> str:

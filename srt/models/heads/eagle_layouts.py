@@ -178,10 +178,6 @@ def _unsupported(folder: Path, key: str, value: Any) -> LaunchError:
 
 def eagle_settings(head: EagleConfig, model: ModelConfig) -> Settings:
     """The flat layout, which SGLang and vLLM read too."""
-    scaling = model.rope_scaling and {
-        "rope_type": "llama3",
-        **msgspec.structs.asdict(model.rope_scaling),
-    }
     settings: Settings = {
         "model_type": "llama",
         "hidden_act": "silu",
@@ -193,7 +189,7 @@ def eagle_settings(head: EagleConfig, model: ModelConfig) -> Settings:
         "head_dim": model.head_size,
         "rms_norm_eps": model.norm_eps,
         "rope_theta": model.rope_theta,
-        "rope_scaling": scaling,
+        "rope_scaling": msgspec.to_builtins(model.rope_scaling),
         "max_position_embeddings": model.max_positions,
         "vocab_size": model.vocab_size,
         "tie_word_embeddings": False,

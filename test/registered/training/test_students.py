@@ -32,7 +32,8 @@ HEADS = {
         "speculators",
         {"variants": ("norm_before_fc", "norm_before_residual"), "num_layers": 2},
     ),
-    "graft": None,
+    "graft": (None, {}),
+    "graft, Qwen3": (None, {"family": "qwen3", "attention_bias": True}),
 }
 
 
@@ -43,13 +44,15 @@ def target(tmp_path_factory):
 
 class Lesson:
     def __init__(self, target, folder, name):
-        if name == "graft":
-            sibling = write_model(folder / "sibling", vocab_size=VOCAB_SIZE, hidden_size=32)
+        layout, settings = HEADS[name]
+        if is_graft := layout is None:
+            sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": 32}
+            sibling = write_model(folder / "sibling", **sizes, **settings)
             self.reference = PlainGraft(target, sibling)
             self.reference.write(folder)
         else:
-            self.reference = PlainHead(target, **HEADS[name][1])
-            self.reference.write(folder, HEADS[name][0])
+            self.reference = PlainHead(target, **settings)
+            self.reference.write(folder, layout)
         described, transformer = load_model_config(str(target)), load_reference(target)
         head, model = read_head_config(folder, described)
         self.tensors = read_head_weights(folder, head, model)
@@ -61,7 +64,7 @@ class Lesson:
         self.example = Example(torch.tensor(TEXT), weights, features, best.indices, best.values)
         self.student = (
             GraftStudent(head, model, described, [self.example], CPU)
-            if name == "graft"
+            if is_graft
             else EagleStudent(head, model, described, self.tensors, [self.example], CPU)
         )
         self.parameters = self.student.parameters_from(self.tensors)
