@@ -43,7 +43,8 @@ class Checkpoint:
                     names = file.keys()
             except (SafetensorError, OSError) as error:
                 raise LaunchError(
-                    f"Cannot read {path}: {error}. If it is cut short, fetch it again."
+                    f"Cannot read {path}: {error}. If it is cut short, delete {path.resolve()} "
+                    "and fetch it again."
                 ) from error
             self._unread |= {name: partial(_read_safetensor, path, name) for name in names}
 

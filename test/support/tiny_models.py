@@ -7,10 +7,12 @@ Token 0 ends a text, 1 starts a chat turn, and each of the next 256 is one byte,
 vocabulary of 258 or more can therefore spell any text.
 """
 
+import json
 import shutil
 import string
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -95,3 +97,16 @@ def write_blurred_copy(source, folder, *, blur=0.1, seed=1):
             weight += blur * weight.std() * torch.randn(weight.shape, generator=generator)
 
     return write_edited_copy(source, folder, add_noise)
+
+
+def edit_json(path, **changes):
+    """None removes a key."""
+    settings = {**json.loads(path.read_text()), **changes}
+    path.write_text(json.dumps({k: v for k, v in settings.items() if v is not None}))
+
+
+def edit_tensors(folder, changes):
+    """None removes a tensor."""
+    tensors = {**load_file(folder / "model.safetensors"), **changes}
+    save_file({k: v.clone() for k, v in tensors.items() if v is not None}, folder / "edited")
+    (folder / "edited").replace(folder / "model.safetensors")

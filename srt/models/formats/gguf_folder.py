@@ -118,7 +118,8 @@ def _open(path: Path) -> gguf.GGUFReader:
         reader = gguf.GGUFReader(path)
     except Exception as error:  # a bad file fails wherever NumPy first trips over it
         raise LaunchError(
-            f"Cannot read {path} as GGUF: {error}. If it is cut short, fetch it again."
+            f"Cannot read {path} as GGUF: {error}. If it is cut short, delete {path.resolve()} "
+            "and fetch it again."
         ) from error
     if reader.byte_order != "I":
         raise LaunchError(f"{path} is for machines with the other byte order.")

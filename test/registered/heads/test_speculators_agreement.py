@@ -3,10 +3,8 @@
 The library is installed on first use under ~/.cache/alula, beside the torch that is running.
 """
 
-import hashlib
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +18,7 @@ from srt.models.config import load_model_config
 from srt.models.heads.configs import EagleConfig, TrainedFor
 from srt.models.heads.weights import eagle_shapes, write_head
 from support.ci_register import register_cpu_ci, run_file
+from support.side_packages import install
 from support.watched_head import WatchedHead, request, write_target
 
 register_cpu_ci(est_time=90, suite="nightly-cpu", nightly=True)
@@ -43,21 +42,6 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
-
-
-def install(bare, whole):
-    """The folder to put on PYTHONPATH."""
-    key = hashlib.sha256(repr((bare, whole, sys.version)).encode()).hexdigest()[:12]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = cache / "alula" / f"speculators-{key}"
-    if not folder.exists():
-        shutil.rmtree(partial := folder.with_suffix(".partial"), ignore_errors=True)
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile"]
-        pip += ["--no-warn-conflicts", "--target", partial]
-        subprocess.run([*pip, *whole], check=True)
-        subprocess.run([*pip, "--no-deps", *bare], check=True)
-        partial.rename(folder)
-    return folder
 
 
 def write_our_head(folder, kind, target_folder):
@@ -92,7 +76,8 @@ def exchange(request, tmp_path_factory):
     ours = write_our_head(folder / "ours", kind, target)
     subprocess.run(
         [sys.executable, "-P", THEIR_SIDE, kind, target, ours, folder, json.dumps([*PROMPT, ROOT])],
-        env=os.environ | {"PYTHONPATH": str(install(*PACKAGES[kind])), "HF_HUB_OFFLINE": "1"},
+        env=os.environ
+        | {"PYTHONPATH": str(install("speculators", *PACKAGES[kind])), "HF_HUB_OFFLINE": "1"},
         check=True,
     )
     return folder

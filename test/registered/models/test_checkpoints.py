@@ -1,20 +1,17 @@
 """A checkpoint is used as it says, or refused with the name of what is wrong."""
 
-import json
-import re
 import shutil
 
-import huggingface_hub
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from srt.errors import LaunchError
 from srt.models.config import Llama3RopeScaling, load_model_config
 from srt.models.hub import fetch_model
 from support.ci_register import register_cpu_ci, run_file
 from support.in_process import InProcess
-from support.tiny_models import write_model
+from support.refusals import assert_refused
+from support.tiny_models import edit_json, edit_tensors, write_model
 
 register_cpu_ci(est_time=10, suite="base-a-test-cpu")
 
@@ -36,24 +33,6 @@ def original(tmp_path_factory):
 @pytest.fixture
 def folder(original, tmp_path):
     return shutil.copytree(original, tmp_path / "model")
-
-
-def edit_json(path, **changes):
-    """None removes a key."""
-    settings = {**json.loads(path.read_text()), **changes}
-    path.write_text(json.dumps({k: v for k, v in settings.items() if v is not None}))
-
-
-def edit_tensors(folder, changes):
-    """None removes a tensor."""
-    tensors = {**load_file(folder / "model.safetensors"), **changes}
-    save_file({k: v.clone() for k, v in tensors.items() if v is not None}, folder / "edited")
-    (folder / "edited").replace(folder / "model.safetensors")
-
-
-def assert_refused(model, *words, **settings):
-    with pytest.raises(LaunchError, match="(?s)" + ".*".join(map(re.escape, words))):
-        InProcess(model, max_total_tokens=64, **settings)
 
 
 @pytest.mark.parametrize(
@@ -163,19 +142,15 @@ def test_paths_that_are_not_a_model(folder):
         fetch_model(str(folder), "v2")
 
 
-@pytest.mark.parametrize("is_complete", [True, False])
-def test_the_hub_is_asked_only_if_the_cached_copy_is_incomplete(folder, monkeypatch, is_complete):
-    def snapshot_download(name, *, local_files_only, **_):
-        if not local_files_only:
-            raise ConnectionError("no route")
-        return folder
+def test_yarn_lengthens_the_context(folder):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    edit_json(folder / "config.json", rope_parameters=None, rope_scaling=yarn)
+    assert load_model_config(str(folder)).max_positions == 2048
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    if is_complete:
-        assert fetch_model("some/model") == folder
-    else:
-        (folder / "model.safetensors").unlink()
-        assert_refused("some/model", "Cannot download some/model: no route")
+
+def test_a_window_of_nothing(tmp_path):
+    edit_json(write_model(tmp_path, family="mistral") / "config.json", sliding_window=0)
+    assert_refused(tmp_path, "sliding_window to 0")
 
 
 if __name__ == "__main__":

@@ -1,26 +1,18 @@
 """The decoder's logits against transformers'."""
 
-from dataclasses import replace
-
-import numpy as np
 import pytest
 import torch
 
 from srt.model_executor.batch import Nodes, Segment, build_batch
-from srt.model_executor.device import open_device
-from srt.model_executor.runner import ModelRunner
 from srt.models.config import load_model_config
-from srt.models.llama import Llama
 from support.ci_register import register_cpu_ci, run_file
 from support.cpu_ops import every_isa
 from support.in_process import tokenizer_of
+from support.logits import DEVICE, TOKENS, load, logits_of, run, trunk
 from support.tiny_models import SMOLLM, load_reference, write_model
 
 register_cpu_ci(est_time=20, suite="base-a-test-cpu")
 
-DEVICE = open_device("cpu")
-POSITIONS = 256
-TOKENS = np.random.default_rng(0).integers(258, size=150).tolist()
 TEXT = (
     "The lighthouse keeper climbed 114 steps each night, trimmed the wick and wrote in his log: "
     "'Wind north-west, sea rough.' In 1921 the lamp was made electric, and he took up painting."
@@ -35,6 +27,7 @@ LLAMA3_ROPE = {
 }
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0}
 YARN |= {"original_max_position_embeddings": 128}
+SLIDING = {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1}
 VARIANTS = {
     "grouped heads, untied": {},
     "one KV head": {"num_key_value_heads": 1},
@@ -46,35 +39,18 @@ VARIANTS = {
     "odd sizes": {"hidden_size": 68, "intermediate_size": 77, "head_dim": 96, "rms_norm_eps": 0.01},
     "biases": {"attention_bias": True},
     "Mistral": {"family": "mistral", "sliding_window": None},
+    "Mistral with a window": {"family": "mistral", "sliding_window": 9},
     "Qwen2": {"family": "qwen2", "tie_word_embeddings": True},
+    "Qwen2 with a window on one layer": {"family": "qwen2", **SLIDING},
     "Qwen2 with YaRN": {"family": "qwen2", "rope_parameters": YARN},
     "Qwen3": {"family": "qwen3", "head_dim": 128, "rms_norm_eps": 0.01},
     "Qwen3 with everything": {
         "family": "qwen3",
         "attention_bias": True,
         "rope_parameters": YARN | {"attention_factor": 0.9, "beta_fast": 8.0, "truncate": False},
+        **SLIDING,
     },
 }
-
-
-def load(model, dtype=torch.float32, backend_name="cpu", **options):
-    _, backend = DEVICE.open_backend(backend_name, dtype, deterministic=False)
-    llama = Llama(load_model_config(str(model)), backend, POSITIONS, **options)
-    return ModelRunner(llama, backend, DEVICE, POSITIONS)
-
-
-def trunk(length):
-    return POSITIONS - np.arange(length)
-
-
-def run(runner, token_ids, start=0):
-    """The output of every position from `start` on. Earlier ones must have been run."""
-    batch = build_batch(DEVICE, [Segment(trunk(len(token_ids)), token_ids[start:])])
-    return runner.forward(replace(batch, output_rows=torch.arange(len(batch.token_ids))))
-
-
-def logits_of(reference, token_ids):
-    return reference(torch.tensor([token_ids])).logits[0].float()
 
 
 def assert_close(actual, expected):

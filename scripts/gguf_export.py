@@ -1,0 +1,91 @@
+"""Writes a checkpoint with a byte-level BPE tokenizer as GGUF, for llama.cpp and for tests."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import gguf
+import msgspec
+import numpy as np
+from safetensors import safe_open
+
+from srt.models.config import ModelConfig, YarnRopeScaling
+from srt.models.decoder_layer import rotations_for
+from srt.models.hub import weight_files
+
+Kind = gguf.GGMLQuantizationType
+
+
+def export_gguf(
+    model: ModelConfig,
+    path: Path,
+    split: str,
+    kind_of: Callable[[str], str] = lambda name: "BF16",
+    amend: Callable[[gguf.GGUFWriter], object] = lambda writer: None,
+    tensors_a_file: int = 0,
+) -> None:
+    """`split` is llama.cpp's name for the pre-tokenizer. `kind_of` gives each matrix's type."""
+    writer = gguf.GGUFWriter(
+        path, model.model_type, use_temp_file=not tensors_a_file, split_max_tensors=tensors_a_file
+    )
+    _add_sizes(writer, model)
+    _add_tokenizer(writer, Path(model.folder), split)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[model.model_type.upper()], model.num_layers)
+    for file in weight_files(Path(model.folder)):
+        with safe_open(file, "pt") as tensors:
+            for name in tensors.offset_keys():
+                values = tensors.get_tensor(name).float().numpy()
+                if model.model_type == "llama" and ("q_proj" in name or "k_proj" in name):
+                    values = _pair_neighbours(values, model.head_size)
+                theirs = str(names.get_name(name, try_suffixes=(".weight", ".bias")))
+                kind = Kind[kind_of(theirs) if values.ndim == 2 else "F32"]
+                writer.add_tensor(theirs, gguf.quantize(values, kind), raw_dtype=kind)
+    amend(writer)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _pair_neighbours(rows: np.ndarray, head_size: int) -> np.ndarray:
+    order = np.arange(len(rows)).reshape(-1, 2, head_size // 2).swapaxes(1, 2)
+    return rows[order.ravel()]
+
+
+def _add_sizes(writer: gguf.GGUFWriter, model: ModelConfig) -> None:
+    writer.add_context_length(model.max_positions)
+    writer.add_block_count(model.num_layers)
+    writer.add_embedding_length(model.hidden_size)
+    writer.add_feed_forward_length(model.intermediate_size)
+    writer.add_head_count(model.num_heads)
+    writer.add_head_count_kv(model.num_kv_heads)
+    writer.add_key_length(model.head_size)
+    writer.add_value_length(model.head_size)
+    writer.add_layer_norm_rms_eps(model.norm_eps)
+    writer.add_rope_freq_base(model.rope_theta)
+    if isinstance(scaling := model.rope_scaling, YarnRopeScaling):
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(scaling.factor)
+        writer.add_rope_scaling_orig_ctx_len(scaling.original_max_position_embeddings)
+    elif scaling:
+        plain, scaled = (
+            rotations_for(config, 2)[1].double().chunk(2)
+            for config in (msgspec.structs.replace(model, rope_scaling=None), model)
+        )
+        divisors = plain[1].atan2(plain[0]) / scaled[1].atan2(scaled[0])
+        writer.add_tensor("rope_freqs.weight", divisors.float().numpy())
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, split: str) -> None:
+    described = json.loads((folder / "tokenizer.json").read_bytes())
+    added = {token["content"]: token["id"] for token in described["added_tokens"]}
+    ids = described["model"]["vocab"] | added
+    tokens = sorted(ids, key=ids.__getitem__)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(split)
+    writer.add_token_list(tokens)
+    kinds = gguf.TokenType
+    writer.add_token_types([kinds.CONTROL if it in added else kinds.NORMAL for it in tokens])
+    if not described["model"]["merges"]:  # GGUF has no empty lists, and readers want one of the two
+        writer.add_token_scores([0.0] * len(tokens))
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
