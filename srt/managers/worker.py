@@ -23,7 +23,7 @@ from srt.managers.messages import (
     WorkerInfo,
 )
 from srt.model_executor.device import Device, open_device, resolve_dtype
-from srt.sampling.constraint import Constraints
+from srt.sampling.constraint import Constraint, Matchers
 from srt.sampling.grammar import GrammarError
 from srt.speculative.assembly import Assembly
 from srt.speculative.job import Job, Outcome, Request
@@ -62,7 +62,7 @@ class Worker:
         self._most_drafted_length = args.speculative_max_model_len or context_length
         self._requests: dict[int, Request] = {}
         self._refused: dict[int, Progress] = {}  # the failures of requests that cannot be run
-        self._constraints: Constraints | None = None
+        self._matchers: Matchers | None = None
 
         self.info = WorkerInfo(
             device=device.torch.type,
@@ -84,7 +84,7 @@ class Worker:
         if plan.forget_texts:
             decoder.guarded(lambda speculation: speculation.forget_texts())
         if plan.tokenizer_json is not None:
-            self._constraints = Constraints(plan.tokenizer_json, decoder.target.config.vocab_size)
+            self._matchers = Matchers(plan.tokenizer_json, decoder.target.config.vocab_size)
         for new in plan.admissions:
             self._admit(new)
 
@@ -122,11 +122,11 @@ class Worker:
             [*new.token_ids], new.prompt_length, slots, new.sampling, self._most_drafted_length
         )
         request.first_unscored = new.first_unscored
-        if new.sampling.grammar is not None:
-            assert self._constraints, "the scheduler has not sent the tokenizer"
+        if (grammar := new.sampling.grammar) is not None:
+            assert self._matchers, "the scheduler has not sent the tokenizer"
+            stop_ids, answer = new.sampling.stop_token_ids, new.token_ids[new.prompt_length :]
             try:
-                answer = new.token_ids[new.prompt_length :]
-                request.constraint = self._constraints.resume(new.sampling, answer)
+                request.constraint = Constraint(self._matchers, grammar, stop_ids, answer)
             except GrammarError as error:
                 self._refused[new.request_id] = _grammar_failure(new.request_id, error)
 

@@ -1,27 +1,53 @@
 """Where one answer stands in its grammar."""
 
 from collections.abc import Sequence
-from functools import cache, lru_cache, partial
+from functools import cached_property, lru_cache
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from srt.sampling.grammar import GrammarError, new_matcher, read_vocabulary
-from srt.sampling.params import SamplingParams
 
-_GRAMMARS_KEPT = 16
+_GRAMMARS_KEPT = 8
+
+
+class Matchers:
+    """Makes them for one model, and compiles a grammar that many requests share just once."""
+
+    def __init__(self, tokenizer_json: str, vocab_size: int) -> None:
+        self.vocab_size = vocab_size  # the width of the logits
+        self._tokenizer_json = tokenizer_json
+        self._compiled = lru_cache(_GRAMMARS_KEPT)(self._compile)
+
+    @cached_property
+    def vocabulary(self) -> LLTokenizer:
+        return read_vocabulary(self._tokenizer_json, self.vocab_size)
+
+    def shared(self, grammar: str) -> LLMatcher:
+        """Copies share a lexer, and all fail once any has broken it or filled it up."""
+        return self._compiled(grammar).deep_copy()
+
+    def unshared(self, grammar: str) -> LLMatcher:
+        """For a request whose shared matcher has failed."""
+        self._compiled.cache_clear()
+        return self._compile(grammar)
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        return new_matcher(self.vocabulary, grammar)
 
 
 class Constraint:
     """Advances only by the tokens that are drawn, so drafts cannot change what it allows."""
 
     def __init__(
-        self, matcher: LLMatcher, vocabulary: LLTokenizer, size: int, stop_ids: Sequence[int]
+        self, matchers: Matchers, grammar: str, stop_ids: Sequence[int], answer: Sequence[int]
     ) -> None:
-        """`size` is the width of the logits."""
-        self._matcher, self._vocabulary, self._size = matcher, vocabulary, size
-        self._stop_ids = list(stop_ids)
-        self._answer: list[int] = []
+        """`answer` is empty unless the request was retracted. Raises GrammarError."""
+        self._matchers, self._grammar, self._stop_ids = matchers, grammar, list(stop_ids)
+        self._vocabulary, self._size = matchers.vocabulary, matchers.vocab_size
+        self._answer = list(answer)
+        self._matcher, self._is_shared = matchers.shared(grammar), True
+        self._matcher.consume_tokens(self._answer)
         self._has_ended = False
         # Drafters move a second matcher to and fro. It has read the first `_scouted` tokens of the
         # answer, and then `_trail`. If it fails, as it does where llguidance cannot roll back, it
@@ -38,6 +64,10 @@ class Constraint:
     def allowed(self) -> np.ndarray:
         """bool [size], for the next token. Any stop token may end a text that is complete."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        if self._matcher.is_error() and self._is_shared:  # perhaps through a draft or a neighbour
+            self._matcher, self._is_shared = self._matchers.unshared(self._grammar), False
+            self._matcher.consume_tokens(self._answer)
+            return self.allowed()
         if self._has_ended or self._matcher.is_error():
             return np.zeros(self._size, bool)
         allowed = np.unpackbits(bits, bitorder="little").view(bool)
@@ -79,23 +109,3 @@ class Constraint:
             self._scout.consume_tokens(wanted[shared:])
         self._scouted, self._trail = len(self._answer), drafts
         return self._scout
-
-
-class Constraints:
-    """Makes them for one model, and compiles a grammar that many requests share just once."""
-
-    def __init__(self, tokenizer_json: str, vocab_size: int) -> None:
-        self._size = vocab_size
-        self._vocabulary = cache(partial(read_vocabulary, tokenizer_json, vocab_size))
-        self._compiled = lru_cache(_GRAMMARS_KEPT)(self._compile)
-
-    def resume(self, sampling: SamplingParams, answer: Sequence[int]) -> Constraint:
-        """`answer` is empty unless the request was retracted. Raises GrammarError."""
-        matcher = self._compiled(sampling.grammar).deep_copy()
-        constraint = Constraint(matcher, self._vocabulary(), self._size, sampling.stop_token_ids)
-        for token in answer:
-            constraint.advance(token)
-        return constraint
-
-    def _compile(self, grammar: str) -> LLMatcher:
-        return new_matcher(self._vocabulary(), grammar)

@@ -1,5 +1,6 @@
 """Turns the grammars that clients write into llguidance's matchers."""
 
+import re
 from typing import Any, Literal
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
@@ -20,7 +21,8 @@ class GrammarError(Exception):
     """A grammar that cannot be compiled, or cannot be followed any further."""
 
     def __init__(self, cause: object) -> None:
-        super().__init__(" ".join(str(cause).split())[:_LONGEST_ERROR])
+        message = re.split("<backtrace>|<non-verbose/>", str(cause))[0]
+        super().__init__(" ".join(message.split())[:_LONGEST_ERROR])
 
 
 def read_vocabulary(tokenizer_json: str, vocab_size: int) -> LLTokenizer:

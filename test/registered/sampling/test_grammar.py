@@ -39,8 +39,8 @@ GRAMMARS = {
     "json_schema": json.dumps(SCHEMA),
     "regex": SUM,
     "ebnf": 'root ::= [0-9] [0-9]? term term " is " ("odd" | "even")\nterm ::= " plus " [0-9]',
-    # llguidance cannot roll back over a `stop`, so this one gets no drafts from its grammar.
-    "lark": 'start: head "is odd"\nhead[stop=" "]: /[0-9]/',
+    # llguidance cannot roll back over `max_tokens`, so this one gets no drafts from its grammar.
+    "lark": 'start: head " is odd"\nhead[max_tokens=1]: /[0-9]+/',
 }
 
 
@@ -163,6 +163,18 @@ def test_a_grammar_that_fails_ends_its_own_request_alone(engines, mode):
         assert answer.finish.message.startswith("The grammar cannot be followed")
     assert (len(unsound.token_ids), len(late.token_ids)) == (0, 3)
     assert other.token_ids == engine.generate(free)[0].token_ids
+
+
+def test_a_request_that_breaks_a_shared_matcher_leaves_the_others_working(engines):
+    # llguidance panics at a `stop`, and from then on in every copy of that matcher.
+    grammar = 'start: "a" head | /b{20}/\nhead[stop=" "]: /[0-9]/'
+    a, b = (bound("lark", grammar, logit_bias={letter: 100}) for letter in (2, 3))
+    engine = engines.shared("plain")
+    breaker, neighbour = engine.generate(a, b)
+    [later] = engine.generate(b)
+    assert (breaker.finish.reason, breaker.finish.is_requests_fault) == ("error", True)
+    assert "backtrace" not in breaker.finish.message
+    assert neighbour.text == later.text == "b" * 20
 
 
 if __name__ == "__main__":
