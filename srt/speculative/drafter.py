@@ -95,7 +95,9 @@ class ModelDrafter:
         batch = self._extension(spans, last_rows)
         output = self.runner.forward(batch)
         by_request = output.logits.unflatten(0, (count, last_rows))
-        hindsight = Hindsight(factors, jobs, by_request[:, 0]) if factors else None
+        hindsight = None
+        if head and factors:
+            hindsight = Hindsight(factors, jobs, by_request[:, 0], head.recall)
         logits, rows = by_request[:, -1], batch.output_rows.view(count, -1)[:, -1:]
 
         guesser = Guesser(self.runner, jobs, head.token_map if head else None)

@@ -118,7 +118,7 @@ class GraftStudent(Student):
         return {name: tensor.to("cpu", torch.bfloat16) for name, tensor in tensors.items()}
 
     def rates(self, parameters: Parameters) -> dict[str, float]:
-        with torch.no_grad(), self._precision():
+        with torch.no_grad(), self.precision():
             visible = torch.ones(2 * [len(self._sample)], device=self.device).tril().bool()
             stream = self._lower_layers(
                 parameters, self._sample, attention_bias(visible, self.dtype)
@@ -160,17 +160,20 @@ class GraftStudent(Student):
         counted = (example.weights[positions] > 0) & (roots > 0)
         before, at_before = (roots[counted] - 1).unique(return_inverse=True)
         normed = rms_norm(stream, self._final_gain, config.norm_eps)
-        last_stream = example.features[before, -self._target.hidden_size :]
-        target_normed = rms_norm(last_stream, self._target_gain, self._target.norm_eps)
 
         depths, columns = depths[counted], slice(None) if exact else vocabulary
         own = (
             normed[counted] + parameters["hindsight.own"][depths, None] * normed[before][at_before]
         )
-        hindsight = F.linear(target_normed, self._target_unembedding[columns])[at_before]
+        hindsight = self.target_logits(example.features[before], columns)[at_before]
         logits = F.linear(own, self._unembedding[columns])
         logits = logits + parameters["hindsight.target"][depths, None] * hindsight
         return [Guesses(positions[counted], depths, logits, vocabulary)]
+
+    def target_logits(self, features: Tensor, columns: Tensor | slice = slice(None)) -> Tensor:
+        last_stream = features[:, -self._target.hidden_size :]
+        normed = rms_norm(last_stream, self._target_gain, self._target.norm_eps)
+        return F.linear(normed, self._target_unembedding[columns])
 
     def _lower_layers(self, parameters: Parameters, example: Example, bias: Tensor) -> Tensor:
         """The stream that enters the graft layer."""

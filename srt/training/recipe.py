@@ -18,6 +18,7 @@ from srt.model_executor.device import Device, open_device
 from srt.models.config import ModelConfig, load_model_config
 from srt.models.heads.base import Tensors
 from srt.models.heads.configs import GraftConfig, HeadConfig, fingerprint
+from srt.models.heads.graft import RECALL
 from srt.models.heads.weights import write_head
 from srt.speculative.draft_source import check_same_tokenizer
 from srt.speculative.head_catalog import data_folder, remember_head
@@ -32,6 +33,7 @@ from srt.training.examples import steps_of
 from srt.training.fit import Fit, split_examples
 from srt.training.graft_student import GraftStudent, blank_graft, plan_graft
 from srt.training.optimizer import Optimizer
+from srt.training.recall import fit_recall
 from srt.training.run_state import RunState
 from srt.training.starts import MOST_TOKENS, Start, Starts
 from srt.training.stopwatch import Stopwatch
@@ -42,6 +44,7 @@ _WRITING_SHARE = {"graft": 0.7, "eagle": 0.45, "eagle3": 0.45}  # of the time
 _SHARE_FOR_THE_END = 0.02  # the last examination and saving
 _SAMPLE_LESSONS = 12_000  # tokens that the scales of features are taken from
 _VOCABULARY_EXAMPLES = 3000
+_RECALL_EXAMPLES = 32
 _LEAST_FREE_DISK = 2 << 30
 _MOMENTUM = "momentum/"
 
@@ -196,7 +199,12 @@ def _learn(
 
     fit = Fit(student, optimizer, state, save)
     print(f"In the end: {fit.run(clock, seconds, order.epochs or student.most_epochs)}")
-    return head, student.tensors_from(parameters)
+    tensors = student.tensors_from(parameters)
+    if isinstance(student, GraftStudent):
+        tensors[RECALL] = fit_recall(
+            student, parameters, state.examples.load(held_out[:_RECALL_EXAMPLES])
+        )
+    return head, tensors
 
 
 def _enrol(
@@ -212,7 +220,7 @@ def _enrol(
     samples = next(steps_of(state.examples.load(learned), _SAMPLE_LESSONS))
     if isinstance(head, GraftConfig):
         blank = blank_graft(head, model, samples)
-        return GraftStudent(head, model, target, samples, device.torch), blank, saved or blank
+        return GraftStudent(head, model, target, samples, device.torch), blank, blank | saved
     counted = state.examples.load(learned[:_VOCABULARY_EXAMPLES])
     vocabulary = frequent_tokens(counted, target.vocab_size)
     blank = blank_eagle(head, model, target, samples, vocabulary)

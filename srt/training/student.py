@@ -90,7 +90,7 @@ class Student(ABC):
     def add_gradients(self, parameters: Parameters, example: Example, lessons: int) -> None:
         """The example's part in the mean loss over a step of `lessons` tokens."""
         example, outputs, gradients = example.to(self.device), [], []
-        with self._precision():
+        with self.precision():
             for guesses in self.guess(parameters, example, exact=False):
                 weights = example.weights[guesses.positions] * guesses.importance / lessons
                 outputs.append(guesses.logits)
@@ -103,7 +103,7 @@ class Student(ABC):
     @torch.no_grad()
     def agreement(self, parameters: Parameters, examples: Iterable[Example]) -> Agreement:
         hits, tokens = torch.zeros(2, self.depth, device=self.device)
-        with self._precision():
+        with self.precision():
             for example in (example.to(self.device) for example in examples):
                 for guesses in self.guess(parameters, example, exact=True):
                     counts = example.weights[guesses.positions] == ANSWER_WEIGHT
@@ -129,7 +129,7 @@ class Student(ABC):
         can_be_right = candidates[:, 0] >= 0
         return errors.mul_((weights * can_be_right / SCORE_TEMPERATURE)[:, None].to(errors))
 
-    def _precision(self) -> torch.autocast:
+    def precision(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
 
     def _learned(self, tensor: Tensor) -> Tensor:

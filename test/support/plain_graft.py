@@ -62,8 +62,20 @@ class PlainGraft:
         write_head(folder, self.config, self._sibling_config, self.tensors)
         return folder
 
+    def recalled(self, token_ids, roots):
+        """What is added to `guesses` after rounds that started from texts of these lengths."""
+        known = torch.tensor([token_ids])
+        both = torch.stack([self.model(known).logits[0], self._logits(token_ids, ())], 1)
+        last, remembered = both[len(token_ids) - 2], 0
+        for length in roots:
+            remembered = 0.8 * remembered + both[length - 2].softmax(1)
+        terms = [last]
+        for chances in (last.softmax(1), remembered):
+            terms += [(chances + 0.01).log(), (chances + 0.0001).log()]
+        return (self.tensors["hindsight.recall"][:, :, None] * torch.stack(terms)).sum((0, 1))
+
     def guesses(self, token_ids, drafts=()):
-        """Logits for what follows `token_ids` and then `drafts`."""
+        """Logits for what follows `token_ids` and then `drafts`, with nothing recalled."""
         depth = min(len(drafts), 3)
         target_before = self.model(torch.tensor([token_ids[:-1]])).logits[0, -1]
         logits = self._logits(token_ids, drafts)

@@ -20,6 +20,7 @@ class Head(ABC):
     # By depth, the last for all deeper ones: the factors on the target's logits and on the head's
     # own for the token before the root, which are added to each draft's.
     hindsight: Sequence[tuple[float, float]] = ()
+    recall: Tensor | None = None  # further factors for every depth: see `recall_terms`
 
     @abstractmethod
     def project(self, features: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from srt.models.config import ModelConfig
 from srt.models.hub import weight_files
 
 GRAFT_FORMAT = "alula-graft"
-FORMAT_VERSION = 1  # of a graft's files, and of the "alula" entry in an EAGLE head's config
+GRAFT_VERSION = 2  # version 1 has no hindsight.recall
+FORMAT_VERSION = 1  # of the "alula" entry in an EAGLE head's config
 
 _SAMPLES = 256  # in a file; enough to notice a fine-tune of a few matrices in each layer
 _Size = Annotated[int, msgspec.Meta(ge=1)]
@@ -37,7 +38,7 @@ class GraftConfig(
 ):
     """Also the head's `config.json`, which docs/heads.md describes."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = GRAFT_VERSION
     target: TrainedFor
     target_hidden_size: _Size
     target_num_layers: _Size

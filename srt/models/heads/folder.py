@@ -8,7 +8,7 @@ import msgspec
 
 from srt.errors import LaunchError
 from srt.models.config import ModelConfig, load_model_config
-from srt.models.heads.configs import FORMAT_VERSION, GRAFT_FORMAT, GraftConfig, HeadConfig
+from srt.models.heads.configs import GRAFT_FORMAT, GRAFT_VERSION, GraftConfig, HeadConfig
 from srt.models.heads.eagle_layouts import eagle_settings, is_eagle_head, read_eagle_config
 
 
@@ -40,7 +40,10 @@ def read_head_config(folder: Path, target: ModelConfig) -> tuple[HeadConfig, Mod
 
 
 def encode_head_config(head: HeadConfig, model: ModelConfig) -> bytes:
-    settings = head if isinstance(head, GraftConfig) else eagle_settings(head, model)
+    if isinstance(head, GraftConfig):  # an older one's tensors were brought up to date when read
+        settings: Any = msgspec.structs.replace(head, format_version=GRAFT_VERSION)
+    else:
+        settings = eagle_settings(head, model)
     return msgspec.json.format(msgspec.json.encode(settings)) + b"\n"
 
 
@@ -58,10 +61,10 @@ def read_settings(folder: Path) -> dict[str, Any]:
 def _read_graft_config(
     folder: Path, settings: dict[str, Any], target: ModelConfig
 ) -> tuple[GraftConfig, ModelConfig]:
-    if (version := settings.get("format_version")) != FORMAT_VERSION:
+    if (version := settings.get("format_version")) not in range(1, GRAFT_VERSION + 1):
         raise LaunchError(
             f"The head in {folder} has format version {version!r}, and this release reads "
-            f"version {FORMAT_VERSION}. Upgrade Alula."
+            f"versions 1 to {GRAFT_VERSION}. Upgrade Alula."
         )
     try:
         head = msgspec.convert(settings, GraftConfig)

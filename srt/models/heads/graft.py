@@ -15,6 +15,7 @@ from srt.models.llama import Llama
 
 FEATURE_EPS = 1e-6
 HINDSIGHT_DEPTHS = 4
+RECALL, RECALL_SHAPE = "hindsight.recall", (5, 2)
 
 
 def graft_shapes(head: GraftConfig, sibling: ModelConfig) -> dict[str, tuple[int, ...]]:
@@ -26,6 +27,7 @@ def graft_shapes(head: GraftConfig, sibling: ModelConfig) -> dict[str, tuple[int
         "projection.bias": (sibling.hidden_size,),
         "hindsight.target": (HINDSIGHT_DEPTHS,),
         "hindsight.own": (HINDSIGHT_DEPTHS,),
+        RECALL: RECALL_SHAPE,
     }
     matrices = matrix_shapes(sibling)
     for index in range(sibling.num_layers):
@@ -34,6 +36,11 @@ def graft_shapes(head: GraftConfig, sibling: ModelConfig) -> dict[str, tuple[int
             shapes[f"layers.{index}.{key}.up"] = (outputs, head.update_rank)
             shapes[f"layers.{index}.{key}.down"] = (head.update_rank, inputs)
     return shapes
+
+
+def with_recall(tensors: Tensors) -> Tensors:
+    """A graft's tensors from before it could recall, which draft just as they did."""
+    return {RECALL: torch.zeros(RECALL_SHAPE)} | tensors
 
 
 class GraftedHead(Head):
@@ -53,6 +60,8 @@ class GraftedHead(Head):
         factors = (tensors[f"hindsight.{whose}"].tolist() for whose in ("target", "own"))
         self.hindsight = [*zip(*factors, strict=True)]
         self._ops = ops = backend.ops
+        if tensors[RECALL].any():
+            self.recall = tensors[RECALL].to(ops.device, torch.float32)
         self._graft_layer = head.graft_layer
         self._down = ops.pack_weight(tensors["projection.down"])
         self._up = ops.pack_weight(tensors["projection.up"])

@@ -14,7 +14,7 @@ from srt.models.decoder_layer import STACKED_MATRICES, matrix_shapes
 from srt.models.heads.base import Tensors
 from srt.models.heads.configs import EagleConfig, GraftConfig, HeadConfig
 from srt.models.heads.folder import encode_head_config
-from srt.models.heads.graft import graft_shapes
+from srt.models.heads.graft import graft_shapes, with_recall
 from srt.models.heads.tensor_files import load_weights_only, read_tensors
 from srt.models.llama import read_embedding
 
@@ -82,6 +82,7 @@ def read_head_weights(folder: Path, head: HeadConfig, model: ModelConfig) -> Ten
     }
     if isinstance(head, GraftConfig):
         needed, optional = graft_shapes(head, model), {}
+        tensors = with_recall(tensors) if head.format_version == 1 else tensors
     else:
         needed, optional = eagle_shapes(head, model), _optional_eagle_shapes(head, model)
     allowed = needed | optional
@@ -158,6 +159,8 @@ def write_head(folder: Path, head: HeadConfig, model: ModelConfig, tensors: Tens
     """The config goes last, so a folder that has one is complete."""
     stored = {name: _as_stored(tensor) for name, tensor in tensors.items()}
     config = encode_head_config(head, model)
+    if isinstance(head, GraftConfig):
+        stored = with_recall(stored)
     if isinstance(head, EagleConfig) and head.kind == "eagle3":
         stored = _in_eagle3_layout(stored, model)
         if "lm_head.weight" not in stored:  # only then does SGLang borrow the target's

@@ -1,6 +1,7 @@
 """A grafted head drafts, through the real worker, what transformers drafts with it hooked in."""
 
 import json
+from collections import defaultdict
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -25,18 +26,23 @@ def head(tmp_path_factory):
     return PlainGraft(write_target(folder / "target"), write_model(folder / "sibling", **shape))
 
 
-def check(head, server, *requests):
+def check(head, server, *requests, recalls=True):
     server.proposals.clear()
     answers = server.generate(*requests)
     plain = InProcess(head.target, dtype="float32", max_total_tokens=256).generate(*requests)
     assert [answer.token_ids for answer in answers] == [answer.token_ids for answer in plain]
     assert server.proposals
+    roots = defaultdict(list)
     for proposal in server.proposals:
         for index, token_ids in enumerate(proposal.token_ids):
+            prompt = max((it for it, _ in requests if token_ids[: len(it)] == it), key=len)
+            roots[*prompt].append(len(token_ids))
+            recalled = head.recalled(token_ids, roots[*prompt]) * recalls
             chances = proposal.tree.chances[index].tolist()
             drafted = dict(zip(proposal.paths(index), chances, strict=True))
             for parent in {path[:-1] for path in drafted if path}:
-                expected = (head.guesses(token_ids, parent) / SCORE_TEMPERATURE).softmax(0)
+                logits = head.guesses(token_ids, parent) + recalled
+                expected = (logits / SCORE_TEMPERATURE).softmax(0)
                 for token in expected.topk(2).indices.tolist():
                     wanted = drafted[parent] * float(expected[token])
                     assert drafted[*parent, token] == pytest.approx(wanted, rel=2e-3)
@@ -60,10 +66,22 @@ def test_each_feature_reaches_the_head_at_the_right_position(head, tmp_path, chu
     assert going_on.counts.cached_tokens >= len(PROMPT) + 16
 
 
+def test_a_head_of_version_1_drafts_as_it_did(head, tmp_path):
+    tensors = load_file(weights := head.write(tmp_path) / "model.safetensors")
+    del tensors["hindsight.recall"]
+    save_file(tensors, weights)
+    with pytest.raises(LaunchError, match=r"no hindsight\.recall"):
+        WatchedHead(head.target, tmp_path)
+
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 1}))
+    check(head, WatchedHead(head.target, tmp_path), request(PROMPT, 10), recalls=False)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "format version 2.*Upgrade"),
+        ({"format_version": 3}, "format version 3.*Upgrade"),
         ({"target_hidden_size": 128}, "layers of width 128"),
         ({"graft_layer": 3}, "graft_layer 3"),
         ({"feature_layers": [1, 2, 9]}, r"layers \[1, 2, 9\]"),

@@ -46,7 +46,7 @@ def test_the_graft_opens_whole_and_is_small(tmp_path):
     tensors = read_head_weights(GRAFT, head, sibling)
     assert (head.target.name, sibling.name) == ("HuggingFaceTB/SmolLM2-1.7B-Instruct", SMOLLM)
     assert all(tensor.isfinite().all() and tensor.any() for tensor in tensors.values())
-    assert json.loads((GRAFT / "config.json").read_text())["format_version"] == 1
+    assert json.loads((GRAFT / "config.json").read_text())["format_version"] == 2
     assert sum(path.stat().st_size for path in GRAFT.iterdir()) < 10_000_000
 
 
