@@ -1,5 +1,6 @@
 """What /generate and the offline Engine give back."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from srt.managers.messages import Finish
 from srt.managers.tokenizer_manager import TokenizerManager
 from srt.sampling.params import LogprobOptions, TokenLogprob
 
+_REST_SECONDS_PER_ENTRY = 1e-5  # several times what it takes to write one out
 _Entry = list[float | int | str | None]  # a logprob, its token's id, and its text or None
 
 
@@ -49,6 +51,14 @@ class Answers:
             else:
                 reply = self._reply(index, generation.text, slice(None), update.finish)
             yield reply | {"index": index} if self.is_list else reply
+            if (asked := self.logprobs[index]) and not (
+                update.finish or args.incremental_streaming_output
+            ):
+                # Each event repeats every logprob, so long ones must come less often, or they
+                # would take the event loop from all other streams.
+                rows = len(generation.prompt_logprobs) + len(generation.logprobs)
+                entries = rows * (1 + asked.top + len(asked.token_ids))
+                await asyncio.sleep(entries * _REST_SECONDS_PER_ENTRY)
 
     def _reply(self, index: int, text: str, tokens: slice, finish: Finish | None) -> Json:
         generation = self.generations[index]

@@ -31,6 +31,7 @@ _NEUTRAL_BODY: Neutral = {
     "audio_data": (),
     "background": (False,),
     "custom_logit_processor": (),
+    "data_parallel_rank": (0,),
     "image_data": ([],),
     "input_embeds": (),
     "log_metrics": (True,),

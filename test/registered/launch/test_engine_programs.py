@@ -88,7 +88,8 @@ os.kill(os.getpid(), signal.SIGKILL)
 def test_a_fork_a_dropped_engine_and_sigkill(tmp_path):
     run = run_script(tmp_path, ROUGH_SCRIPT)
     assert run.returncode == -signal.SIGKILL, run.stderr
-    assert (pids := set(map(int, run.stdout.split())))
+    pids = set(map(int, run.stdout.split()))
+    assert pids
     wait_for(
         lambda: all(
             it.info["status"] == psutil.STATUS_ZOMBIE
