@@ -3,8 +3,9 @@
     python scripts/measure_speculation.py load copy prompts sweep --prompts SPEC_BENCH.jsonl
 
 load: whole requests at 1, 4 and 16 clients. copy: copying a text with small edits. prompts: one
-client on prompts of every group. sweep: the planner against fixed trees. No engine sees a prompt
-twice, and any difference in text ends the run.
+client on prompts of every group. sweep: the planner against fixed trees. precisions: low-bit
+targets on the short prompts. No engine sees a prompt twice,
+and any difference in text ends the run.
 """
 
 import argparse
@@ -26,12 +27,14 @@ from srt.sampling.params import SamplingParams
 from srt.server_args import ServerArgs
 from turns import Ask, Lap, Runner, check_same_text, level_the_memory, race
 
+PARTS = ("load", "copy", "prompts", "sweep", "precisions")
 TARGET, SIBLING = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEAD = Path(srt.__file__).with_name("heads") / "SmolLM2-1.7B-Instruct-graft"
 PROSE_GROUPS, LONG_GROUPS = ("mt_bench", "qa"), ("summarization", "rag")
 PROSE_ANSWER, LONG_PROMPT, SHORT_ANSWER = 64, 384, 16  # tokens
 # By the number of the built-in prompt whose text is copied.
 EDITS = {8: ("result", "groups"), 9: ("March", "April"), 10: ("Thursday", "Monday")}
+PRECISIONS = ("sym_int8", "sym_int4")
 TREES = ((3, 2, 6), (5, 1, 6), (4, 4, 12), (5, 2, 12), (5, 4, 14), (7, 4, 14), (6, 4, 28))
 
 
@@ -79,6 +82,16 @@ class Bench:
             )
         _print_decoding(_compare(runners, self._some_of_each_group(1), 1))
 
+    def precisions(self) -> None:
+        runners = {"bfloat16, plain": _runner(None)}
+        for name in PRECISIONS:
+            runners[f"{name}, plain"] = _runner(None, quantization=name)
+            runners[f"{name}, EAGLE"] = _runner("EAGLE", HEAD, quantization=name)
+        short = [ask for ask in self._some_of_each_group(2) if len(ask[0]) < LONG_PROMPT]
+        _print_decoding(laps := race(runners, short, 1))
+        for name in PRECISIONS:
+            check_same_text({key: lap for key, lap in laps.items() if key.startswith(name)})
+
     def _some_of_each_group(self, each: int) -> list[Ask]:
         return [self._ask(prompt.text, 128) for prompt in pick(self._prompts, each)]
 
@@ -103,7 +116,7 @@ class Bench:
 
 
 def _runner(
-    algorithm: str | None, draft: Path | str | None = None, slots: int = 2048, **tree: Any
+    algorithm: str | None, draft: Path | str | None = None, slots: int = 2048, **settings: Any
 ) -> Runner:
     return Runner(
         ServerArgs(
@@ -111,7 +124,7 @@ def _runner(
             max_total_tokens=slots,
             speculative_algorithm=algorithm,
             speculative_draft_model_path=None if draft is None else str(draft),
-            **tree,
+            **settings,
         )
     )
 
@@ -151,7 +164,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("parts", nargs="+", choices=("load", "copy", "prompts", "sweep"))
+    parser.add_argument("parts", nargs="+", choices=PARTS)
     parser.add_argument("--prompts", type=Path, required=True, help="Spec-Bench's questions")
     args = parser.parse_args()
     level_the_memory()
