@@ -4,6 +4,7 @@ Nothing here reads a tensor's contents, so a call can be captured in a graph and
 """
 
 from math import ceil
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,18 @@ _WORK_GROUPS_WANTED = 256  # eight for each Xe core of an A770
 _QUERIES_PER_WORK_GROUP = 64
 _MIN_KEYS_PER_SPLIT = 128
 _MAX_SPLITS = 32
+
+_NO_WINDOW = 1 << 30  # leaves room for the kernel's sums in 32 bits
+
+
+class LowBit(NamedTuple):
+    """The fields of `srt.kernels.low_bit.LowBitWeight`."""
+
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor | None
+    bits: int
+    group_size: int
 
 
 def choose_splits(requests: int, kv_heads: int, queries: int, keys: int) -> int:
@@ -48,6 +61,7 @@ class Kernels:
         trunk_slots: Tensor,
         max_rows: int,
         split_keys: bool,
+        window: int | None = None,
     ) -> Tensor:
         """The layout's tensors are those of `srt.kernels.layout.TreeLayout`."""
         rows, heads, head_size = self._check_data("queries", queries, None, None, None)
@@ -61,6 +75,8 @@ class Kernels:
         (trunk_keys,) = self._check("trunk_slots", trunk_slots, torch.int64, None)
         if bounds == 0 or branch_width == 0:
             raise ValueError("row_starts and each row of branch_slots need at least one entry")
+        if window is not None and window < 1:
+            raise ValueError("the window must hold at least one key")
 
         requests, most_queries = bounds - 1, max_rows * heads // kv_heads
         splits = choose_splits(requests, kv_heads, most_queries, trunk_keys) if split_keys else 1
@@ -70,9 +86,10 @@ class Kernels:
             stats = queries.new_empty((rows, heads, splits, 2), dtype=torch.float32)
         out = queries.new_empty(queries.shape)
         layout = (positions, branch_slots, row_starts, trunk_starts, trunk_slots)
-        sizes = (slots, rows, heads, kv_heads, requests, branch_width, splits, head_size, max_rows)
+        sizes = (slots, trunk_keys, rows, heads, kv_heads, requests, branch_width, splits)
+        limits = (min(window or _NO_WINDOW, _NO_WINDOW), head_size, max_rows)
         self._launch(
-            "tree_attention", out, queries, keys, values, *layout, out, sums, stats, *sizes
+            "tree_attention", out, queries, keys, values, *layout, out, sums, stats, *sizes, *limits
         )
         return out
 
@@ -132,6 +149,32 @@ class Kernels:
         self._launch("invariant_linear", out, x, weight, out, rows, inputs, outputs)
         return out
 
+    def low_bit_linear(self, x: Tensor, weight: LowBit) -> Tensor:
+        """`invariant_linear`, reading the codes themselves."""
+        outputs, columns = self._check_low_bit(weight)
+        rows, _ = self._check_data("x", x, None, columns)
+        out = x.new_empty((rows, outputs))
+        sizes = (outputs, columns, weight.bits, weight.group_size, rows)
+        self._launch("low_bit_linear", out, *weight[:3], x, out, *sizes)
+        return out
+
+    def expand_weights(self, weight: LowBit, dtype: torch.dtype) -> Tensor:
+        """[outputs, columns]"""
+        shape = self._check_low_bit(weight)
+        out = weight.codes.new_empty(shape, dtype=dtype)
+        self._launch("expand_weights", out, *weight[:3], out, *shape, *weight[3:])
+        return out
+
+    def _check_low_bit(self, weight: LowBit) -> tuple[int, int]:
+        codes, scales, zeros, bits, group_size = weight
+        if bits not in (4, 8) or group_size < 1 or group_size % PACK:
+            raise ValueError(f"there is no kernel for {bits} bits in groups of {group_size}")
+        outputs, groups = self._check("scales", scales, torch.float16, None, None, packs=False)
+        if zeros is not None:
+            self._check("zeros", zeros, torch.float16, outputs, groups, packs=False)
+        self._check("codes", codes, torch.uint8, outputs, groups * group_size * bits // 8)
+        return outputs, groups * group_size
+
     def _launch(self, kernel: str, result: Tensor, *args: Tensor | float | None) -> None:
         if result.numel() > 0:
             self._runtime.launch(kernel, result.dtype, *args)
@@ -154,9 +197,12 @@ class Kernels:
         return self._check(name, tensor, tensor.dtype, *shape)
 
     def _check(
-        self, name: str, tensor: Tensor, dtype: torch.dtype, *shape: int | None
+        self, name: str, tensor: Tensor, dtype: torch.dtype, *shape: int | None, packs: bool = True
     ) -> torch.Size:
-        """Returns the tensor's shape. None in `shape` stands for any size."""
+        """Returns the tensor's shape. None in `shape` stands for any size.
+
+        packs: whether the kernel reads it PACK elements at a time, as it never does indices
+        """
         actual = tensor.shape
         if tensor.device != self._runtime.device:
             raise ValueError(f"{name} is on {tensor.device}, not on {self._runtime.device}")
@@ -169,8 +215,10 @@ class Kernels:
             raise ValueError(f"{name} has shape {list(actual)}, not [{wanted_shape}]")
         if not tensor.is_contiguous():
             raise ValueError(f"{name} is not contiguous")
-        if dtype != torch.int64 and (
-            actual[-1] % PACK or tensor.data_ptr() % (PACK * dtype.itemsize)
+        if (
+            packs
+            and dtype != torch.int64
+            and (actual[-1] % PACK or tensor.data_ptr() % (PACK * dtype.itemsize))
         ):
             raise ValueError(f"{name} has rows that are not aligned to {PACK} elements")
         return actual

@@ -20,11 +20,13 @@ _SIGNATURES: dict[str, list[type]] = {
     "open_cpu_queue": [c_void_p],
     "check_queue": [c_void_p],
     "wait": [c_void_p],
-    "tree_attention": [*_LAUNCH, *[c_void_p] * 11, c_int64, *[c_int] * 8],
+    "tree_attention": [*_LAUNCH, *[c_void_p] * 11, c_int64, c_int64, *[c_int] * 9],
     "rope_store": [*_LAUNCH, *[c_void_p] * 7, c_int64, *[c_int] * 5],
     "add_rms_norm": [*_LAUNCH, *[c_void_p] * 5, c_int, c_int, c_float],
     "silu_mul": [*_LAUNCH, *[c_void_p] * 2, c_int, c_int],
     "invariant_linear": [*_LAUNCH, *[c_void_p] * 3, c_int, c_int, c_int],
+    "low_bit_linear": [*_LAUNCH, *[c_void_p] * 5, *[c_int] * 5],
+    "expand_weights": [*_LAUNCH, *[c_void_p] * 4, *[c_int] * 4],
 }
 
 

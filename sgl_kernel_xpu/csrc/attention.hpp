@@ -31,12 +31,18 @@ struct AttentionArgs {
   T* out;              // [rows, heads, head_size]
   float* split_sums;   // [rows, heads, splits, head_size]; unused with one split
   float* split_stats;  // [rows, heads, splits, 2]: peak, then total weight
-  int64_t slots;
+  int64_t slots, trunk_keys;  // the lengths of the pool and of trunk_slots
   int rows, heads, kv_heads, requests, branch_width, splits;
+  int window;  // how many of its last keys a row sees
 };
 
 // Finite, so that the difference of two peaks is never NaN.
 constexpr float kNoPeak = std::numeric_limits<float>::lowest();
+
+// A bit for each of a step's keys from `first` up to `end`.
+ALULA_INLINE uint32_t key_mask(int first, int end) {
+  return ((1u << sycl::clamp(end, 0, kLanes)) - 1) & ~((1u << sycl::clamp(first, 0, kLanes)) - 1);
+}
 
 // One sub-group's running softmax for Q queries. Scores are in base 2.
 template <int D, int Q>
@@ -56,10 +62,10 @@ struct OnlineSoftmax {
     }
   }
 
-  // Query q takes the first seen[q] keys of the step; the others may hold NaN, so they are skipped
+  // Query q takes the keys in the mask seen[q]; the others may hold NaN, so they are skipped
   // and not weighted by zero. `queries` is [Q, D], `key` this lane's, and `value_of(j)` lane j's.
   template <class T, class ValueOf>
-  ALULA_INLINE void step(sycl::sub_group lanes, const float* queries, const int (&seen)[Q],
+  ALULA_INLINE void step(sycl::sub_group lanes, const float* queries, const uint32_t (&seen)[Q],
                          const T* key, ValueOf value_of) {
     const int lane = lanes.get_local_linear_id();
     float score[Q] = {};
@@ -73,7 +79,7 @@ struct OnlineSoftmax {
     float chance[Q];
 #pragma unroll
     for (int q = 0; q < Q; ++q) {
-      const bool visible = lane < seen[q];
+      const bool visible = seen[q] >> lane & 1;
       const float best =
           sycl::reduce_over_group(lanes, visible ? score[q] : kNoPeak, sycl::maximum<float>());
       const float fade = best > peak[q] ? sycl::exp2(peak[q] - best) : 1.0f;
@@ -90,7 +96,7 @@ struct OnlineSoftmax {
 #pragma unroll
       for (int q = 0; q < Q; ++q) {
         const float scale = sycl::group_broadcast(lanes, chance[q], j);
-        if (j < seen[q]) sum[q] = add_scaled<kShare>(sum[q], scale, value);
+        if (seen[q] >> j & 1) sum[q] = add_scaled<kShare>(sum[q], scale, value);
       }
     }
   }
@@ -153,7 +159,8 @@ class TreeAttention {
   struct Share {
     int first, end;
     const float* queries;  // [Q, D], in local memory
-    int tiled_keys[Q];     // how many keys each query takes from tiles
+    int first_key[Q];      // each query takes the keys from here
+    int tiled_keys[Q];     // up to here from tiles
   };
 
   template <class Element>
@@ -185,8 +192,9 @@ class TreeAttention {
     const int first = first_query(request) + (index - first_block(request)) * block_size_;
     const int end = sycl::min(first + block_size_, first_query(request + 1));
     if (request == args_.requests) return {first, end, nullptr, 0};
-    const int64_t start = args_.trunk_starts[request];
-    return {first, end, args_.trunk_slots + start, int(args_.trunk_starts[request + 1] - start)};
+    const int64_t start = clamp_index(args_.trunk_starts[request], args_.trunk_keys + 1);
+    const int64_t stop = clamp_index(args_.trunk_starts[request + 1], args_.trunk_keys + 1);
+    return {first, end, args_.trunk_slots + start, sycl::max(int(stop - start), 0)};
   }
 
   ALULA_INLINE int key_count(const Block& block, int row) const {
@@ -202,11 +210,14 @@ class TreeAttention {
   ALULA_INLINE Share take_share(sycl::nd_item<3> item, const Block& block) const {
     const int offset = item.get_sub_group().get_group_linear_id() * Q;
     const int first = block.first + offset;
-    Share share{first, sycl::min(first + Q, block.end), data<float>(query_block_) + offset * D, {}};
+    Share share{first, sycl::min(first + Q, block.end), data<float>(query_block_) + offset * D,
+                {}, {}};
 #pragma unroll
     for (int q = 0; q < Q; ++q) {
       if (first + q >= share.end) continue;
-      share.tiled_keys[q] = tiled_key_count(block, key_count(block, (first + q) / group_size_));
+      const int keys = key_count(block, (first + q) / group_size_);
+      share.first_key[q] = keys - args_.window;
+      share.tiled_keys[q] = tiled_key_count(block, keys);
     }
     return share;
   }
@@ -249,20 +260,26 @@ class TreeAttention {
                                 OnlineSoftmax<D, Q>& softmax) const {
     const auto lanes = item.get_sub_group();
     const int lane = lanes.get_local_linear_id();
-    int share_reach = 0;
+    int share_start = std::numeric_limits<int>::max(), share_reach = 0;
 #pragma unroll
-    for (int q = 0; q < Q; ++q) share_reach = sycl::max(share_reach, share.tiled_keys[q]);
+    for (int q = 0; q < Q; ++q) {
+      if (share.tiled_keys[q] > 0) share_start = sycl::min(share_start, share.first_key[q]);
+      share_reach = sycl::max(share_reach, share.tiled_keys[q]);
+    }
     // Common to the work-group, so every work-item meets every barrier.
+    const int start = sycl::reduce_over_group(item.get_group(), share_start, sycl::minimum<int>());
     const int reach = sycl::reduce_over_group(item.get_group(), share_reach, sycl::maximum<int>());
 
-    for (int tile = item.get_group(1) * kTileKeys; tile < reach; tile += args_.splits * kTileKeys) {
+    const int first_tile = sycl::clamp(start, 0, reach) / kTileKeys + item.get_group(1);
+    for (int tile = first_tile * kTileKeys; tile < reach; tile += args_.splits * kTileKeys) {
       stage_tile(item, block.trunk + tile, reach - tile);
       sycl::group_barrier(item.get_group());
 #pragma nounroll
       for (int key = 0; key < sycl::min(kTileKeys, share_reach - tile); key += kLanes) {
-        int seen[Q];
+        uint32_t seen[Q];
 #pragma unroll
-        for (int q = 0; q < Q; ++q) seen[q] = share.tiled_keys[q] - tile - key;
+        for (int q = 0; q < Q; ++q)
+          seen[q] = key_mask(share.first_key[q] - tile - key, share.tiled_keys[q] - tile - key);
         softmax.step(lanes, share.queries, seen, data<T>(key_tile_) + (key + lane) * kKeyPitch,
                      [&](int j) { return data<T>(value_tile_) + (key + j) * D; });
       }
@@ -284,10 +301,10 @@ class TreeAttention {
         const int64_t offset = pool_offset(item, position < block.trunk_length
                                                      ? block.trunk[position]
                                                      : branch[position - block.trunk_length]);
-        int seen[Q];
+        const uint32_t mask = key_mask(keys - key - args_.window, keys - key);
+        uint32_t seen[Q];
 #pragma unroll
-        for (int q = 0; q < Q; ++q)
-          seen[q] = (share.first + q) / group_size_ == row ? keys - key : 0;
+        for (int q = 0; q < Q; ++q) seen[q] = (share.first + q) / group_size_ == row ? mask : 0;
         softmax.step(lanes, share.queries, seen, args_.keys + offset,
                      [&](int j) { return args_.values + sycl::group_broadcast(lanes, offset, j); });
       }

@@ -85,8 +85,9 @@ ALULA_EXPORT alula_tree_attention(sycl::queue* queue, Dtype dtype, const void* q
                                   const int64_t* branch_slots, const int64_t* row_starts,
                                   const int64_t* trunk_starts, const int64_t* trunk_slots,
                                   void* out, float* split_sums, float* split_stats, int64_t slots,
-                                  int rows, int heads, int kv_heads, int requests, int branch_width,
-                                  int splits, int head_size, int max_rows) {
+                                  int64_t trunk_keys, int rows, int heads, int kv_heads,
+                                  int requests, int branch_width, int splits, int window,
+                                  int head_size, int max_rows) {
   return dispatch(dtype, [&]<class T>() {
     const AttentionArgs<T> args{(const T*)queries,
                                 (const T*)keys,
@@ -100,12 +101,14 @@ ALULA_EXPORT alula_tree_attention(sycl::queue* queue, Dtype dtype, const void* q
                                 split_sums,
                                 split_stats,
                                 slots,
+                                trunk_keys,
                                 rows,
                                 heads,
                                 kv_heads,
                                 requests,
                                 branch_width,
-                                splits};
+                                splits,
+                                window};
     switch (head_size) {
       case 64: return tree_attention<T, 64>(*queue, args, max_rows);
       case 128: return tree_attention<T, 128>(*queue, args, max_rows);
@@ -146,6 +149,27 @@ ALULA_EXPORT alula_invariant_linear(sycl::queue* queue, Dtype dtype, const void*
                                     const void* weight, void* out, int rows, int inputs,
                                     int outputs) {
   return dispatch(dtype, [&]<class T>() {
-    invariant_linear<T>(*queue, {(const T*)x, (const T*)weight, (T*)out, rows, inputs, outputs});
+    invariant_linear<T, DenseWeights<T>>(
+        *queue, {(const T*)x, {(const T*)weight, inputs}, (T*)out, rows, inputs, outputs});
+  });
+}
+
+ALULA_EXPORT alula_low_bit_linear(sycl::queue* queue, Dtype dtype, const uint32_t* codes,
+                                  const uint16_t* scales, const uint16_t* zeros, const void* x,
+                                  void* out, int outputs, int columns, int bits, int group_size,
+                                  int rows) {
+  return dispatch(dtype, [&]<class T>() {
+    const LowBitWeights weights{codes, scales, zeros, columns, bits, group_size};
+    invariant_linear<T, LowBitWeights>(*queue,
+                                       {(const T*)x, weights, (T*)out, rows, columns, outputs});
+  });
+}
+
+ALULA_EXPORT alula_expand_weights(sycl::queue* queue, Dtype dtype, const uint32_t* codes,
+                                  const uint16_t* scales, const uint16_t* zeros, void* out,
+                                  int outputs, int columns, int bits, int group_size) {
+  return dispatch(dtype, [&]<class T>() {
+    const ExpandWeights<T> kernel{{codes, scales, zeros, columns, bits, group_size}, (T*)out};
+    queue->parallel_for(piecewise_range(outputs, columns / kPack), kernel);
   });
 }

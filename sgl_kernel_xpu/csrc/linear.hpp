@@ -1,20 +1,69 @@
-// A matrix product whose sums are ordered by the weight's shape alone, for deterministic inference.
-// It does not use the matrix engines, so it is no match for oneDNN on many rows.
+// A matrix product whose sums are ordered by the weight's shape alone. It serves deterministic
+// inference, and low-bit weights when there are few rows. It does not use the matrix engines, so it
+// is no match for oneDNN on many rows: for those, ExpandWeights gives oneDNN something to read.
 #pragma once
 
 #include "common.hpp"
 
 namespace alula {
 
+// Weights give the kPack values of one output from column i on.
+template <class T>
+struct DenseWeights {
+  const T* values;  // [outputs, columns]
+  int columns;
+
+  ALULA_INLINE Vector<float> at(int64_t output, int i) const {
+    return load(values + output * columns + i);
+  }
+};
+
+// See srt/kernels/low_bit.py.
+struct LowBitWeights {
+  const uint32_t* codes;  // [outputs, columns * bits / 32]
+  const uint16_t* scales;  // float16 [outputs, groups]
+  const uint16_t* zeros;   // likewise, or null
+  int columns, bits, group_size;
+
+  ALULA_INLINE Vector<float> at(int64_t output, int i) const {
+    const int64_t group = output * (columns / group_size) + i / group_size;
+    const int64_t pack = (output * columns + i) / kPack;
+    Vector<float> levels;
+    if (bits == 4) {
+      const uint32_t word = codes[pack];
+#pragma unroll
+      for (int j = 0; j < kPack; ++j) levels[j] = word >> 4 * j & 15;
+    } else {
+      const auto words = reinterpret_cast<const Vector<uint32_t, 2>*>(codes)[pack];
+#pragma unroll
+      for (int j = 0; j < kPack; ++j) levels[j] = words[j / 4] >> j % 4 * 8 & 255;
+    }
+    const float zero = zeros ? widen<Half>(zeros[group]) : float(1 << (bits - 1));
+    return (levels - zero) * widen<Half>(scales[group]);
+  }
+};
+
+template <class T>
+struct ExpandWeights {
+  LowBitWeights weights;
+  T* out;  // [outputs, columns]
+
+  void operator()(sycl::nd_item<2> item) const {
+    const int64_t output = item.get_global_id(0);
+    const int i = item.get_global_id(1) * kPack;
+    if (i < weights.columns) store(out + output * weights.columns + i, weights.at(output, i));
+  }
+};
+
 // A sub-group makes a patch of kRows x kOutputs results, its lanes taking turns along the inputs.
 // A patch that overhangs the last output repeats it, and does not store the repeats.
-template <class T>
+template <class T, class Weights>
 struct InvariantLinear {
   static constexpr int kRows = 4, kOutputs = 4, kSubGroups = 8;
 
-  const T* x;       // [rows, inputs]
-  const T* weight;  // [outputs, inputs]
-  T* out;           // [rows, outputs]
+  const T* x;  // [rows, inputs]
+  Weights weight;
+  T* out;  // [rows, outputs]
   int rows, inputs, outputs;
 
   // Rows vary fastest, so that work-groups which share weights run together.
@@ -35,9 +84,7 @@ struct InvariantLinear {
     for (int i = lane * kPack; i < inputs; i += kLanes * kPack) {
       Vector<float> weights[kOutputs];
 #pragma unroll
-      for (int o = 0; o < kOutputs; ++o) {
-        weights[o] = load(weight + int64_t(sycl::min(output + o, outputs - 1)) * inputs + i);
-      }
+      for (int o = 0; o < kOutputs; ++o) weights[o] = weight.at(sycl::min(output + o, outputs - 1), i);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
         if (row + r >= rows) continue;
@@ -61,8 +108,8 @@ struct InvariantLinear {
   }
 };
 
-template <class T>
-void invariant_linear(sycl::queue& queue, const InvariantLinear<T>& kernel) {
+template <class T, class Weights>
+void invariant_linear(sycl::queue& queue, const InvariantLinear<T, Weights>& kernel) {
   queue.parallel_for(kernel.range(), kernel);
 }
 

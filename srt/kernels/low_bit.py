@@ -1,7 +1,8 @@
 """A quantized matrix as the PyTorch, SYCL and Triton ops hold it: row by row, on the device."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -69,7 +70,8 @@ class LowBitWeight:
             rows[:, : self.inputs] if self.places is None else rows[:, self.places]
         ).contiguous()
 
-    def multiply(self, x: Tensor) -> Tensor:
+    def multiply(self, x: Tensor, expand_rows: Callable[[slice], Tensor] | None = None) -> Tensor:
         """Expands a slab at a time for PyTorch's product, which pays when there are many rows."""
         x, slabs = self.arrange(x), row_slabs(len(self.codes), self.columns)
-        return torch.cat([F.linear(x, self.expand_rows(rows, x.dtype)) for rows in slabs], dim=1)
+        expand_rows = expand_rows or partial(self.expand_rows, dtype=x.dtype)
+        return torch.cat([F.linear(x, expand_rows(rows)) for rows in slabs], dim=1)

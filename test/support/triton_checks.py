@@ -27,6 +27,7 @@ def check_compiled(cache_folder, **settings):
 
     expected = ["_add_rms_norm", "_add_rms_norm", "_attend", "_rope_store", "_silu_mul"]
     expected += ["_linear"] if settings["deterministic"] else ["_attend", "_merge_splits"]
+    expected += ["_low_bit_linear"] * (2 if settings["deterministic"] else 4)
     assert [kernel["name"] for kernel in kernels if kernel["recompiled"]] == []
     assert sorted(kernel["name"] for kernel in kernels) == sorted(expected)
     for kernel in kernels:
@@ -36,5 +37,6 @@ def check_compiled(cache_folder, **settings):
         assert kernel["shared_bytes"] <= SHARED_BYTES, name
         assert ".f64" not in ptx, name
         assert ".tf32" not in ptx, name
-        on_tensor_cores = name in ("_attend", "_linear") and settings["dtype"] != "float32"
+        multiplies = name in ("_attend", "_linear", "_low_bit_linear")
+        on_tensor_cores = multiplies and settings["dtype"] != "float32"
         assert ("mma.sync" in ptx or "wgmma.mma_async" in ptx) == on_tensor_cores, name

@@ -16,6 +16,7 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from srt.kernels.layout import TreeLayout
+from srt.kernels.low_bit import LowBitWeight
 from srt.kernels.triton.ops import TritonOps
 
 META = torch.device("meta")  # such a tensor raises if anything reads it on the host
@@ -46,6 +47,7 @@ def run_layer(ops, heads, batch, offset):
         trunk_starts=indices(requests + 1),
         trunk_slots=indices(requests * trunk_length),
         max_rows=max_rows,
+        window=trunk_length if offset else None,
     )
     pool = floats(num_kv_heads, requests * trunk_length, head_size)
     x, gain = floats(rows, hidden), floats(hidden)
@@ -54,6 +56,13 @@ def run_layer(ops, heads, batch, offset):
     qkv = ops.linear(x, floats((num_heads + 2 * num_kv_heads) * head_size, hidden))
     queries = ops.rope_store(qkv, floats(8192, head_size, dtype=torch.float32), pool, pool, layout)
     ops.attend(queries, pool, pool, layout)
+    for bits, group_size, has_zeros in [(4, 32, False), (8, 128, True)]:
+        codes, scales = (
+            floats(96, 64 * bits, dtype=torch.uint8),
+            floats(96, 512 // group_size).half(),
+        )
+        weight = LowBitWeight(codes, scales, scales if has_zeros else None, bits, group_size, 512)
+        ops.linear(floats(rows, 512), weight)
     ops.silu_mul(floats(rows, 6 * hidden))
 
 

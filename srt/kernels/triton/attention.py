@@ -12,7 +12,14 @@ import triton.language as tl
 from torch import Tensor
 
 from srt.kernels.layout import TreeLayout
-from srt.kernels.triton.primitives import device_function, dot, narrow, row_max, row_sum
+from srt.kernels.triton.primitives import (
+    clamp_index,
+    device_function,
+    dot,
+    narrow,
+    row_max,
+    row_sum,
+)
 
 HEAD_SIZES = (16, 32, 64, 128)
 
@@ -21,6 +28,7 @@ _PROGRAMS_TO_FILL_A_GPU = 256
 _MAX_SPLITS = 16
 _MIN_KEYS_PER_SPLIT = tl.constexpr(256)
 _MERGE_LANES = 32
+_NO_WINDOW = 1 << 30
 # Both finite: a lane that has seen no key yet must rescale by exp2(0), not by exp2(NaN), and a
 # compiler with fast math on may assume that there are no infinities.
 _NO_SCORE = tl.constexpr(-1e30)
@@ -62,6 +70,7 @@ def tree_attention(
         num_slots,
         layout.branch_slots.shape[1],
         num_splits,
+        min(layout.window or _NO_WINDOW, _NO_WINDOW),
         HEADS=num_heads,
         GROUP=group,
         HEAD_SIZE=head_size,
@@ -93,7 +102,7 @@ def count_splits(num_programs: int, max_keys: int) -> int:
 
 
 @triton.jit(
-    do_not_specialize=["num_slots", "branch_width", "num_splits"],
+    do_not_specialize=["num_slots", "branch_width", "num_splits", "window"],
     do_not_specialize_on_alignment=[
         "positions",
         "branch_slots",
@@ -117,6 +126,7 @@ def _attend(
     num_slots,
     branch_width,
     num_splits,
+    window,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -143,6 +153,8 @@ def _attend(
     row_positions = tl.load(positions + rows, mask=live, other=-1)
     num_keys = row_max(row_positions) + 1
     reach = row_positions[:, None]
+    horizon = reach - window  # a lane sees the keys after this position
+    first_key = tl.maximum(1 - window - row_max(-tl.where(live, row_positions, num_keys)), 0)
     trunk_start = tl.load(trunk_starts + request)
     trunk_length = tl.load(trunk_starts + request + 1) - trunk_start
     trunk = trunk_slots + trunk_start
@@ -164,7 +176,8 @@ def _attend(
         # which leaves their sums exactly as they were. One loop means one instruction sequence.
         num_tiles = (num_keys + BLOCK_KEYS - 1) // BLOCK_KEYS
         num_shared = tl.where(num_keys > trunk_length, trunk_length // BLOCK_KEYS, num_tiles)
-        for step in range(num_shared + (num_tiles - num_shared) * num_rows):
+        first_step = tl.minimum(first_key // BLOCK_KEYS, num_shared)
+        for step in range(first_step, num_shared + (num_tiles - num_shared) * num_rows):
             shared = num_shared > step
             turn = tl.maximum(-num_shared + step, 0)
             owner = first_row + turn % num_rows
@@ -175,19 +188,23 @@ def _attend(
             slots = tl.load(trunk + at, mask=wanted & in_trunk, other=0)
             slots += tl.load(branch + at, mask=wanted & ~in_trunk, other=0)
             visible = (at[None, :] <= reach) & (shared | (rows == owner))[:, None]
+            visible &= at[None, :] > horizon
+            slots = clamp_index(slots, num_slots)
             best, weight, total = _absorb(
                 query, key_pool, value_pool, slots, wanted, visible, best, weight, total, SCALE
             )
     else:
         # Splits divide the keys that are really there: a replayed graph has splits to spare.
         trunk_end = tl.minimum(trunk_length, num_keys)
-        span = tl.maximum((trunk_end + num_splits - 1) // num_splits, _MIN_KEYS_PER_SPLIT)
-        span = (span + BLOCK_KEYS - 1) // BLOCK_KEYS * BLOCK_KEYS
-        for start in range(split * span, tl.minimum(split * span + span, trunk_end), BLOCK_KEYS):
+        span = (trunk_end - first_key + num_splits - 1) // num_splits
+        span = (tl.maximum(span, _MIN_KEYS_PER_SPLIT) + BLOCK_KEYS - 1) // BLOCK_KEYS * BLOCK_KEYS
+        split_start = first_key + split * span
+        for start in range(split_start, tl.minimum(split_start + span, trunk_end), BLOCK_KEYS):
             at = columns.to(tl.int64) + start
             wanted = at < trunk_end
             slots = tl.load(trunk + at, mask=wanted, other=0)
-            visible = wanted[None, :] & (at[None, :] <= reach)
+            visible = wanted[None, :] & (at[None, :] <= reach) & (at[None, :] > horizon)
+            slots = clamp_index(slots, num_slots)
             best, weight, total = _absorb(
                 query, key_pool, value_pool, slots, wanted, visible, best, weight, total, SCALE
             )
@@ -199,9 +216,11 @@ def _attend(
             owners = first_row + entries // depth.to(tl.int32)
             levels = entries % depth.to(tl.int32)
             owner_reach = tl.load(positions + owners, mask=owners <= last_row, other=-1)
-            wanted = trunk_length + levels <= owner_reach
+            behind = owner_reach - trunk_length - levels
+            wanted = (behind >= 0) & (behind < window)
             slots = tl.load(branch_slots + owners * branch_width + levels, mask=wanted, other=0)
             visible = wanted[None, :] & (owners[None, :] == rows[:, None])
+            slots = clamp_index(slots, num_slots)
             best, weight, total = _absorb(
                 query, key_pool, value_pool, slots, wanted, visible, best, weight, total, SCALE
             )

@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 from srt.kernels.layout import TreeLayout
+from srt.kernels.low_bit import LowBitWeight
 from srt.kernels.reference import Ops, Weight
 from srt.kernels.triton import rowwise
 from srt.kernels.triton.attention import tree_attention
 from srt.kernels.triton.linear import row_invariant_linear
+from srt.kernels.triton.low_bit import low_bit_linear
 
 
 class TritonOps(Ops):
@@ -16,6 +18,10 @@ class TritonOps(Ops):
         self._row_invariant = row_invariant
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        if isinstance(weight, LowBitWeight):
+            self._expect("x", x, self.dtype, len(x), weight.inputs)
+            self._expect_low_bit(weight)
+            return low_bit_linear(weight.arrange(x), weight, self._row_invariant)
         if not self._row_invariant:
             return super().linear(x, weight)
         self._expect("x", x, self.dtype, len(x), weight.shape[1])
@@ -42,6 +48,7 @@ class TritonOps(Ops):
         self._expect("qkv", qkv, self.dtype, rows, qkv.shape[1] // head_size * head_size)
         self._expect("rotations", rotations, torch.float32, len(rotations), head_size)
         self._expect_pools(keys, values)
+        self._expect("slots", layout.slots, torch.int64, rows)
         return rowwise.rope_store(qkv, rotations, keys, values, layout)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layout: TreeLayout) -> Tensor:
@@ -49,7 +56,19 @@ class TritonOps(Ops):
         shape = (len(layout.positions), whole_groups, keys.shape[2])
         self._expect("queries", queries, self.dtype, *shape)
         self._expect_pools(keys, values)
+        self._expect("trunk_starts", layout.trunk_starts, torch.int64, len(layout.row_starts))
+        branches = layout.branch_slots
+        self._expect("branch_slots", branches, torch.int64, len(queries), branches.shape[-1])
+        if layout.window is not None and layout.window < 1:
+            raise ValueError("the window must hold at least one key")
         return tree_attention(queries, keys, values, layout, self._row_invariant)
+
+    def _expect_low_bit(self, weight: LowBitWeight) -> None:
+        outputs, groups = weight.scales.shape
+        self._expect("codes", weight.codes, torch.uint8, outputs, weight.columns * weight.bits // 8)
+        self._expect("scales", weight.scales, torch.float16, outputs, groups)
+        if weight.zeros is not None:
+            self._expect("zeros", weight.zeros, torch.float16, outputs, groups)
 
     def _expect_pools(self, keys: Tensor, values: Tensor) -> None:
         self._expect("keys", keys, self.dtype, *values.shape)

@@ -28,6 +28,12 @@ def row_sum(x):
 
 
 @device_function
+def clamp_index(index, size):
+    """Keeps a read inside its tensor whatever a layout holds. A kernel on a GPU cannot raise."""
+    return tl.maximum(tl.minimum(index, size - 1), 0)
+
+
+@device_function
 def dot(a, b, total):
     """total + a @ b in float32. Float32 inputs keep all their bits, where the default is tf32."""
     if INTERPRETED:

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from srt.kernels.layout import TreeLayout
-from srt.kernels.triton.primitives import INTERPRETED, narrow, row_sum
+from srt.kernels.triton.primitives import INTERPRETED, clamp_index, narrow, row_sum
 
 # A GPU wants many small programs. The interpreter pays for each, whatever its size.
 _TILE_ELEMENTS = 16384 if INTERPRETED else 1024
@@ -111,6 +111,7 @@ def rope_store(
         layout.slots,
         len(qkv),
         num_slots,
+        len(rotations),
         HEADS=num_heads,
         KV_HEADS=num_kv_heads,
         HEAD_SIZE=head_size,
@@ -120,7 +121,7 @@ def rope_store(
 
 
 @triton.jit(
-    do_not_specialize=["num_rows", "num_slots"],
+    do_not_specialize=["num_rows", "num_slots", "num_positions"],
     do_not_specialize_on_alignment=["positions", "slots"],
 )
 def _rope_store(
@@ -133,6 +134,7 @@ def _rope_store(
     slots,
     num_rows,
     num_slots,
+    num_positions,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -148,7 +150,8 @@ def _rope_store(
     source = qkv + flat * HEAD_SIZE + dims
     low = tl.load(source, mask=live, other=0.0)
     high = tl.load(source + HEAD_SIZE // 2, mask=live, other=0.0)
-    angles = rotations + tl.load(positions + rows, mask=live, other=0) * HEAD_SIZE + dims
+    position = clamp_index(tl.load(positions + rows, mask=live, other=0), num_positions)
+    angles = rotations + position * HEAD_SIZE + dims
     cos, sin = tl.load(angles), tl.load(angles + HEAD_SIZE // 2)
     # Written as fma so that the compiler has no choice of which product to fuse, lane by lane.
     turned_low = narrow(tl.fma(low.to(tl.float32), cos, -high.to(tl.float32) * sin), low.dtype)
@@ -158,6 +161,7 @@ def _rope_store(
     tl.store(query, turned_low, mask=live & is_query)
     tl.store(query + HEAD_SIZE // 2, turned_high, mask=live & is_query)
     slot = tl.load(slots + rows, mask=live, other=0)
+    live &= (slot >= 0) & (slot < num_slots)
     in_pool = ((heads - HEADS) % KV_HEADS * num_slots + slot) * HEAD_SIZE + dims
     is_key = ~(is_query | is_value)
     tl.store(keys + in_pool, turned_low, mask=live & is_key)

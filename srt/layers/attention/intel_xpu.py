@@ -3,18 +3,39 @@
 import torch
 from torch import Tensor
 
-from sgl_kernel_xpu.kernels import HEAD_SIZES, Kernels
+from sgl_kernel_xpu.kernels import HEAD_SIZES, Kernels, LowBit
 from sgl_kernel_xpu.toolchain import SetupError
 from srt.errors import LaunchError
 from srt.kernels.layout import TreeLayout
+from srt.kernels.low_bit import LowBitWeight
 from srt.kernels.reference import Ops, Weight
 from srt.layers.attention.base import AttentionBackend
+
+# Beyond this, expanding low-bit weights for the matrix engines should win. From an A770's
+# published bandwidth and arithmetic rate, not from a timing.
+_FEW_ROWS = 32
+
+
+def _low_bit(weight: LowBitWeight, rows: slice = slice(None)) -> LowBit:
+    zeros = None if weight.zeros is None else weight.zeros[rows]
+    return LowBit(weight.codes[rows], weight.scales[rows], zeros, weight.bits, weight.group_size)
 
 
 class SyclOps(Ops):
     def __init__(self, device: torch.device, dtype: torch.dtype, kernels: Kernels) -> None:
         super().__init__(device, dtype)
         self._kernels = kernels
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        if not isinstance(weight, LowBitWeight):
+            return super().linear(x, weight)
+        if len(x) <= _FEW_ROWS:
+            return self._low_bit_linear(x, weight)
+        expand = self._kernels.expand_weights
+        return weight.multiply(x, lambda rows: expand(_low_bit(weight, rows), x.dtype))
+
+    def _low_bit_linear(self, x: Tensor, weight: LowBitWeight) -> Tensor:
+        return self._kernels.low_bit_linear(weight.arrange(x), _low_bit(weight))
 
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, gain: Tensor, eps: float
@@ -36,6 +57,8 @@ class InvariantSyclOps(SyclOps):
     """PyTorch's matrix product picks its order of summation by the number of rows."""
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        if isinstance(weight, LowBitWeight):
+            return self._low_bit_linear(x, weight)
         return self._kernels.invariant_linear(x, weight)
 
 
@@ -68,6 +91,7 @@ class IntelXpuBackend(AttentionBackend):
             trunk_starts=layout.trunk_starts,
             trunk_slots=layout.trunk_slots,
             max_rows=layout.max_rows,
+            window=layout.window,
             # The number of splits follows the batch's shape, and the order of a sum follows it.
             split_keys=not self._deterministic,
         )

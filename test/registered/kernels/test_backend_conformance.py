@@ -18,6 +18,7 @@ from srt.layers.attention.random_batch import (
 )
 from support.backends import load_backend
 from support.ci_register import register_cpu_ci, register_cuda_ci, register_xpu_ci, run_file
+from support.low_bit import FORMS, every_form, random_matrix
 from support.oracle import assert_rows_close, naive_attention, on_host, visible_slots
 
 register_cpu_ci(est_time=90, suite="base-c-test-cpu")
@@ -88,6 +89,20 @@ def test_attention_on_random_batches(backend, rng, heads):
     check_attention(backend, random_attention_case(rng, backend.ops, heads, requests, padding_rows))
 
 
+@pytest.mark.parametrize(
+    ("window", "requests"),
+    [
+        (1, [RequestShape(0, 5), RequestShape(20, 1, 6)]),
+        (3, [RequestShape(70, 1, 20)]),
+        (45, [RequestShape(30, 40), RequestShape(200, 1, 9), RequestShape(3, 1)]),
+        (600, [RequestShape(1000, 1, 3)]),
+    ],
+)
+def test_attention_in_a_window(backend, rng, window, requests):
+    case = random_attention_case(rng, backend.ops, HEAD_SHAPES[0], requests, 1, window)
+    check_attention(backend, case)
+
+
 def test_attention_survives_scores_that_overflow_exp(backend, rng):
     case = random_attention_case(rng, backend.ops, HEAD_SHAPES[0], [RequestShape(600, 1, 3)])
     # An offset that all of a row's keys share: +128 for even heads and -128 for odd ones.
@@ -137,6 +152,21 @@ def test_rope_store(backend, rng, heads):
     assert torch.equal(on_host(qkv), before)
 
 
+@pytest.mark.parametrize("name", ["intel_xpu", "triton"])
+def test_gpu_kernels_stay_inside_the_pool(name, rng):
+    """They cannot raise, as the cpu backend does, without making the host wait."""
+    backend = cached_backend(name, torch.float32, deterministic=False)
+    qkv, rotations, case = rope_inputs(rng, backend.ops, HEAD_SHAPES[0], [RequestShape(2, 1, 3)])
+    arena = case.keys.new_full((5, *case.keys.shape), torch.nan)  # each pool between two guards
+    keys, values, layout = arena[1].zero_(), arena[3].zero_(), case.layout
+    for indices in (layout.slots, layout.trunk_slots, layout.branch_slots):
+        indices[::2], indices[1::2] = -1, keys.shape[1]
+    queries = backend.ops.rope_store(qkv, rotations[:1], keys, values, layout)
+    assert arena[::2].isnan().all()
+    assert not arena[1::2].any()
+    assert backend.attend(queries, keys, values, layout).eq(0).all()
+
+
 @pytest.mark.parametrize("with_residual", [False, True])
 @pytest.mark.parametrize(("rows", "hidden"), [(1, 4096), (37, 576)])
 def test_add_rms_norm(backend, rng, rows, hidden, with_residual):
@@ -183,6 +213,36 @@ def test_linear(backend, rng, rows, inputs, outputs):
     check_linear(rng, backend.ops, rows, inputs, outputs)
 
 
+def check_low_bit_linear(rng, ops, form, rows):
+    matrix, weights = random_matrix(form, 70, 328)
+    x, packed = activations(rng, ops, rows, 328), ops.pack_weight(matrix)
+    # Signs alone, since the cpu backend rounds other inputs to int8.
+    result = ops.linear(x.sign(), packed)
+    assert result.dtype == ops.activation_dtype
+    assert_rows_close(result, on_host(x).sign() @ weights.double().T, ops.dtype)
+    return x, packed, weights
+
+
+@every_form
+def test_low_bit_linear_and_embed(backend, rng, form):
+    ops, token_ids = backend.ops, torch.tensor([69, 0, 33, 33])
+    for rows in (3, 70):  # few and many take different paths on a GPU
+        _, packed, weights = check_low_bit_linear(rng, ops, form, rows)
+    embedded = ops.embed(token_ids.to(ops.device), packed)
+    assert torch.equal(embedded.cpu(), weights[token_ids].to(ops.activation_dtype))
+
+
+def test_bias_and_head_norms(backend, rng):
+    ops, eps = backend.ops, 1e-2
+    qkv, bias = activations(rng, ops, 5, 7 * 64), activations(rng, ops, 7 * 64)
+    gains = [activations(rng, ops, 64) for _ in range(2)]
+    assert_rows_close(ops.add_bias(qkv, bias), on_host(qkv) + on_host(bias), ops.dtype)
+    expected = on_host(qkv).view(5, 7, 64)
+    for heads, gain in zip((expected[:, :3], expected[:, 3:5]), gains, strict=True):
+        heads *= on_host(gain) / (heads.square().mean(-1, keepdim=True) + eps).sqrt()
+    assert_rows_close(ops.norm_heads(qkv, *gains, 2, eps), expected.flatten(1), ops.dtype)
+
+
 def test_embed(backend, rng):
     ops = backend.ops
     weight = random_tensor(rng, 203, 96).to(ops.dtype)
@@ -204,16 +264,21 @@ def attend_alone(backend, case, row, slots, trunk_length):
         trunk_starts=torch.tensor([0, trunk_length]),
         trunk_slots=moved,
         max_rows=1,
+        window=case.layout.window,
     )
     pools = [pool[:, [PADDING_SLOT, *slots]].contiguous() for pool in (case.keys, case.values)]
     return backend.attend(case.queries[row, None].clone(), *pools, move_layout(layout, device))[0]
 
 
-@with_heads(HeadShape(3, 1, 64), HeadShape(1, 1, 128))
-def test_attention_is_row_invariant(invariant_backend, rng, heads):
+@pytest.mark.parametrize(
+    ("heads", "window"),
+    [(HeadShape(3, 1, 64), None), (HeadShape(1, 1, 128), None), (HeadShape(3, 1, 64), 21)],
+    ids=str,
+)
+def test_attention_is_row_invariant(invariant_backend, rng, heads, window):
     """A row of a chunk or of a tree, in a batch, gives the bits that plain decoding gives."""
     requests = [RequestShape(50, 30), RequestShape(60, 1, 14), RequestShape(1022, 1, 4)]
-    case = random_attention_case(rng, invariant_backend.ops, heads, requests, padding_rows=1)
+    case = random_attention_case(rng, invariant_backend.ops, heads, requests, 1, window)
     together = check_attention(invariant_backend, case)
     seen = visible_slots(case.layout)
     deepest = [max(rows, key=lambda row: len(seen[row])) for rows in (range(30, 45), range(45, 50))]
@@ -230,6 +295,14 @@ ROW_SUBSETS = [slice(0, 1), slice(40, 41), slice(3, 8), slice(17, 36)]
 def test_linear_is_row_invariant(invariant_backend, rng):
     ops = invariant_backend.ops
     x, packed, together = check_linear(rng, ops, rows=41, inputs=576, outputs=531)
+    for rows in ROW_SUBSETS:
+        assert torch.equal(ops.linear(x[rows].clone(), packed), together[rows])
+
+
+def test_low_bit_linear_is_row_invariant(invariant_backend, rng):
+    ops = invariant_backend.ops
+    x, packed, _ = check_low_bit_linear(rng, ops, FORMS["AWQ"], rows=41)
+    together = ops.linear(x, packed)
     for rows in ROW_SUBSETS:
         assert torch.equal(ops.linear(x[rows].clone(), packed), together[rows])
 

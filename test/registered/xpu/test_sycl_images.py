@@ -25,7 +25,8 @@ INSTANCES = {
     "RopeStore": 3,
     "AddRmsNorm": 3,
     "SiluMul": 3,
-    "InvariantLinear": 3,
+    "InvariantLinear": 6,  # dtypes x (dense, low-bit)
+    "ExpandWeights": 3,
 }
 
 

@@ -278,6 +278,12 @@ def test_other_ops_refuse_bad_shapes():
         ops.silu_mul(zeros(2, 24))
     with pytest.raises(ValueError, match="weight has shape"):
         ops.linear(zeros(2, 32), zeros(4, 16))
+    low_bit = ops.pack_weight(torch.zeros(4, 64), "asym_int4")
+    with pytest.raises(ValueError, match="x has 32 columns, and the weight 64"):
+        ops.linear(zeros(2, 32), low_bit)
+    for name in ("codes", "zeros"):
+        with pytest.raises(ValueError, match=f"{name} has shape"):
+            ops.linear(zeros(2, 64), replace(low_bit, **{name: vars(low_bit)[name][:3]}))
     with pytest.raises(ValueError, match="qkv has 128 columns"):
         ops.rope_store(zeros(2, 128), zeros(2, 64), zeros(1, 3, 64), zeros(1, 3, 64), layout)
 
