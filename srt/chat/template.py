@@ -37,6 +37,7 @@ _BUILT_IN = {
 }
 
 # A template is a program, so the way to learn what it does with tools is to show it some.
+_RULE: Message = {"role": "system", "content": "probe_rule"}
 _QUESTION: Message = {"role": "user", "content": "probe_question"}
 _TOOL = {
     "type": "function",
@@ -76,7 +77,7 @@ class ChatTemplate:
         if choice is not None:
             self._check_chosen(choice)
 
-        offer, one_call, two_calls = (self._probe(calls) for calls in range(3))
+        offer, one_call, two_calls = (self._probe(_history(calls)) for calls in range(3))
         signed = (form for form, sign in _SIGNS.items() if sign.search(offer + one_call))
         form = TOOL_FORMATS[tool_call_parser] if tool_call_parser else next(signed, None)
         self.tool_format: ToolFormat = form or HERMES
@@ -85,8 +86,9 @@ class ChatTemplate:
         self._shows_call = form is not None and "probe_call0" in one_call
         self._shows_calls = self._shows_call and "probe_call1" in two_calls
         self._shows_results = self._shows_call and "probe_result" in one_call
+        self._has_system_role = _RULE["content"] in self._probe([_RULE, _QUESTION])
         if self._source:
-            where = "by the chat template" if self._shows_tools else "in the system message"
+            where = "by the chat template" if self._shows_tools else "by the server"
             logger.info("Tools are described %s, and called as %s", where, self.tool_format.name)
 
     def mentions(self, word: str) -> bool:
@@ -106,7 +108,10 @@ class ChatTemplate:
             messages = with_results_as_text(messages)
         tools = chat.tools
         if tools and not self._shows_tools:
-            messages, tools = with_tools_described(messages, tools, self.tool_format), []
+            messages = with_tools_described(
+                messages, tools, self.tool_format, self._has_system_role
+            )
+            tools = []
         try:
             return self._apply(
                 messages,
@@ -135,25 +140,10 @@ class ChatTemplate:
         assert isinstance(text, str)
         return text
 
-    def _probe(self, num_calls: int) -> str:
-        """The prompt for a tool, and for that many calls and results. Empty if it is refused."""
-        calls = [
-            {
-                "id": f"probe000{i}",  # Mistral's templates insist on nine characters
-                "type": "function",
-                "function": {"name": f"probe_call{i}", "arguments": {"a": 1}},
-            }
-            for i in range(num_calls)
-        ]
-        results = [
-            {"role": "tool", "content": "probe_result", "tool_call_id": call["id"]}
-            for call in calls
-        ]
-        history = [{"role": "assistant", "content": "", "tool_calls": calls}] if calls else []
+    def _probe(self, messages: list[Message]) -> str:
+        """The prompt with one tool on offer. Empty if the template refuses it."""
         try:
-            return self._apply(
-                [_QUESTION, *history, *results], tools=[_TOOL], add_generation_prompt=True
-            )
+            return self._apply(messages, tools=[_TOOL], add_generation_prompt=True)
         except Exception:
             return ""
 
@@ -173,6 +163,20 @@ class ChatTemplate:
                 f"--chat-template {choice} leaves out the user's message. "
                 "Give a Jinja template that writes `messages`."
             )
+
+
+def _history(num_calls: int) -> list[Message]:
+    calls = [
+        {
+            "id": f"probe000{i}",  # Mistral's templates insist on nine characters
+            "type": "function",
+            "function": {"name": f"probe_call{i}", "arguments": {"a": 1}},
+        }
+        for i in range(num_calls)
+    ]
+    reply = {"role": "assistant", "content": "", "tool_calls": calls}
+    results = [{"role": "tool", "content": "probe_result", "tool_call_id": c["id"]} for c in calls]
+    return [_QUESTION, reply, *results] if calls else [_QUESTION]
 
 
 def _find_template(choice: str, named: dict[str, str]) -> str:

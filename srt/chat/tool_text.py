@@ -8,9 +8,9 @@ Message = dict[str, Any]
 
 
 def with_tools_described(
-    messages: list[Message], tools: list[dict[str, Any]], form: ToolFormat
+    messages: list[Message], tools: list[dict[str, Any]], form: ToolFormat, has_system_role: bool
 ) -> list[Message]:
-    """Adds to the system message, or makes one."""
+    """Adds to the system message, or makes one. With no such role, adds to the first message."""
     description = "\n".join(
         [
             "You can call these functions:",
@@ -22,6 +22,8 @@ def with_tools_described(
         ]
     )
     first, *rest = messages
+    if not has_system_role:
+        return [first | {"content": f"{description}\n\n{first['content']}"}, *rest]
     if first["role"] in ("system", "developer"):
         return [first | {"content": f"{first['content']}\n\n{description}"}, *rest]
     return [{"role": "system", "content": description}, *messages]

@@ -19,7 +19,7 @@ class HintFields(msgspec.Struct):
 
 class Prediction(msgspec.Struct):
     type: Literal["content"]
-    content: str | list[dict[str, Any]]
+    content: str | Annotated[list[dict[str, Any]], msgspec.Meta(max_length=16384)]
 
 
 async def take_hints(body: dict[str, Any], manager: TokenizerManager) -> Hints:

@@ -6,7 +6,7 @@ from typing import Any
 
 from srt.entrypoints.fields import parse_fields
 from srt.entrypoints.hints import take_hints
-from srt.entrypoints.openai_constraints import read_structure
+from srt.entrypoints.openai_constraints import Structure, read_structure
 from srt.entrypoints.openai_logprobs import text_logprobs, token_offsets
 from srt.entrypoints.openai_reply import Choice, Reply
 from srt.entrypoints.openai_requests import NEUTRAL_COMPLETION, CompletionRequest
@@ -25,8 +25,7 @@ _MAX_PROMPT_LOGPROBS = 2**21
 
 async def submit_completion(manager: TokenizerManager, given: dict[str, Any]) -> Reply:
     hints = await take_hints(given, manager)
-    body, prompts = await asyncio.to_thread(_read, given)
-    structure = read_structure(body)
+    body, prompts, structure = await asyncio.to_thread(_read, given)
     manager.check_room(len(prompts) * body.n)
     prompt_ids = [
         await manager.encode_text(prompt, "prompt") if isinstance(prompt, str) else prompt
@@ -50,14 +49,16 @@ async def submit_completion(manager: TokenizerManager, given: dict[str, Any]) ->
     return Reply(manager.args, body, choices)
 
 
-def _read(given: dict[str, Any]) -> tuple[CompletionRequest, list[str | list[int]]]:
+def _read(
+    given: dict[str, Any],
+) -> tuple[CompletionRequest, list[str | list[int]], Structure | None]:
     body = parse_fields(given, CompletionRequest, NEUTRAL_COMPLETION)
     body.streaming()  # refused now, and not once the stream has begun
     if body.best_of not in (None, 1, body.n):
         raise RequestError("best_of", "is not supported, except as n")
     if body.max_tokens == 0 and not body.echo:
         raise RequestError("max_tokens", "must be at least 1, except with echo")
-    return body, body.prompts()
+    return body, body.prompts(), read_structure(body)
 
 
 def _logprob_options(body: CompletionRequest, prompt_tokens: int) -> LogprobOptions | None:

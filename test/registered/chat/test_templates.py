@@ -1,6 +1,7 @@
 """From a client's messages and tools to the prompt, with templates of each kind."""
 
 import copy
+import re
 
 import pytest
 from transformers import AutoTokenizer
@@ -9,6 +10,7 @@ from srt.chat import formats
 from srt.chat.template import Chat, ChatTemplate
 from srt.entrypoints.openai_messages import read_messages
 from srt.errors import LaunchError, RequestError
+from srt.managers.prompts import PromptEncoder
 from srt.managers.token_bytes import TokenBytes
 from srt.models.hub import fetch_model
 from support import toy_tokenizers
@@ -90,6 +92,11 @@ def test_a_format_that_no_parser_reads_is_not_taught_unless_a_parser_is_named(lo
     assert load(source, "llama3").render(Chat(HI, TOOLS)).startswith("[TOOLS]")
 
 
+def test_with_no_system_role_the_user_tells_of_the_tools(load):
+    source = "{% for m in messages if m.role != 'system' %}[{{ m.content }}]{% endfor %}"
+    assert re.fullmatch(r"\[.*Météo.*\n\nHi]", load(source).render(Chat(HI, TOOLS)), re.DOTALL)
+
+
 def test_a_template_by_name(tokenizer):
     expected = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
     assert ChatTemplate(tokenizer, "chatml", None).render(Chat(HI)) == expected
@@ -150,6 +157,14 @@ def test_a_model_with_no_template_refuses_only_chats(tokenizer):
 def test_a_variable_cannot_reach_transformers(load, name):
     with pytest.raises(RequestError, match=f"chat_template_kwargs.{name}"):
         load(HERMES).render(Chat(HI, variables={name: "{{ 1 }}"}))
+
+
+def test_a_long_text_is_refused_early_only_if_it_cannot_fit():
+    encoder = PromptEncoder(fetch_model(SMALL_MODEL), trust_remote_code=False)
+    text = " international" * 10_000
+    assert len(encoder.encode_text(text, "prompt", 10_000)) == 10_000
+    with pytest.raises(RequestError, match="characters cannot fit"):
+        encoder.encode_text(text, "prompt", 9_000)
 
 
 def test_the_bytes_of_tokens(tokenizer):
