@@ -137,12 +137,18 @@ class _Replicas:
             "host": _bracketed(host),
             "port": port,
             "policy": "cache_aware",
+            # At its default of 64, users who share a system prompt would all get one replica.
+            "balance_abs_threshold": 4,
             "api_key": self._args.api_key,
             "prometheus_host": _LOOPBACK,
             "prometheus_port": self._metrics_port,
             "log_level": _ROUTER_LOG_LEVELS.get(self._args.log_level, "error"),
             "health_check_interval_secs": 1,
             "health_failure_threshold": 2,
+            # Retries go to the same replica until it is found dead, so they must outlast that.
+            "retry_initial_backoff_ms": 250,
+            "retry_backoff_multiplier": 2.0,
+            "disable_circuit_breaker": True,  # or a few failing requests would shut a replica out
             "history_backend": "none",
         }
         env = {"NO_PROXY": _LOOPBACK, "no_proxy": _LOOPBACK}  # all that it talks to

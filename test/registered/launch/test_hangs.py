@@ -4,15 +4,16 @@ import contextlib
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 
 import support
 from support.ci_register import register_cpu_ci, run_file
-from support.processes import Family, assert_both_fail, is_alive, open_requests
-from support.server import running_server, starting_server, wait_for
+from support.processes import Family, assert_both_fail, is_alive, open_requests, socket_folder
+from support.server import LAUNCH_TIMEOUT, running_server, starting_server, wait_for
 from support.tiny_models import write_model
 
-register_cpu_ci(est_time=150, suite="nightly-cpu", nightly=True)
+register_cpu_ci(est_time=130, suite="nightly-cpu", nightly=True)
 
 SLOW_WORKER = Path(*support.__path__, "slow_worker")
 
@@ -56,6 +57,24 @@ def test_a_child_that_is_stopped_at_launch(model):
         family.children["worker"].suspend()
         family.assert_ends(1)
         assert "error: The worker process hangs" in server.log()
+
+
+def test_a_stopped_replica_is_dropped_and_a_dead_router_ends_the_rest(model):
+    with starting_server("--dp", 2, model=model) as server:
+        wait_for(lambda: server.process.poll() or "2 replicas" in server.log(), LAUNCH_TIMEOUT)
+        parent = psutil.Process(server.process.pid)
+        everyone = parent.children(recursive=True)
+        stopped, other, router = sorted(parent.children(), key=psutil.Process.create_time)
+        folders = socket_folder(stopped), socket_folder(other)
+        stopped.suspend()
+        wait_for(lambda: not is_alive(stopped))
+        for letter in "abc":
+            assert server.generate(letter, max_new_tokens=2, ignore_eos=True)["output_ids"]
+        router.kill()
+        assert server.process.wait(60) == 1
+        assert "error: The router process died" in server.log()
+        wait_for(lambda: not any(map(is_alive, everyone)))
+        assert not any(folder.exists() for folder in folders)
 
 
 def test_stopped_children_do_not_outlive_a_killed_parent(model):

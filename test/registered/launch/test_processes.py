@@ -58,8 +58,8 @@ def test_a_signal_during_loading(number, status, tmp_path):
         assert "Ready" not in server.log()
 
 
-def assert_launch_fails(model, cause):
-    with starting_server(model=model) as server:
+def assert_launch_fails(model, cause, *flags):
+    with starting_server(*flags, model=model) as server:
         assert server.process.wait(600) == 1
         *before, last = server.log().splitlines()
         assert last.startswith("alula: error: ")
@@ -75,6 +75,12 @@ def test_an_error_in_the_worker_is_one_message(tmp_path):
     linked_model(tmp_path, without=["model.safetensors"])
     (tmp_path / "model.safetensors").write_bytes(b"cut short")
     assert_launch_fails(tmp_path, "model.safetensors")
+
+
+def test_too_little_memory_is_said_before_any_weight_is_read(tmp_path):
+    linked_model(tmp_path, without=["model.safetensors"])
+    (tmp_path / "model.safetensors").write_bytes(b"never read")
+    assert_launch_fails(tmp_path, "would fit with: --max-total-tokens", "--max-total-tokens", 10**9)
 
 
 if __name__ == "__main__":

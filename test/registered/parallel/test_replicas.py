@@ -2,6 +2,8 @@
 
 import json
 import signal
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 
@@ -13,7 +15,7 @@ from support.tiny_models import write_model
 register_cpu_ci(est_time=20, suite="base-b-test-cpu")
 
 KEY = "a-key-for-this-test"
-CHAT = {"model": "m", "max_tokens": 8, "temperature": 0}
+CHAT = {"model": "m", "max_tokens": 60, "temperature": 0}
 
 
 def ask(server, text):
@@ -36,8 +38,9 @@ def test_two_replicas_serve_and_one_goes_on_when_the_other_is_killed(tmp_path):
         assert server.request("/generate", {"text": "a"}, headers={})[0] == 401
 
         # A text goes back to the replica that has it cached, and both replicas get some.
-        texts = [letter * 100 for letter in "abcdefghijklmnop"]
-        answers = [ask(server, text)[0] for text in texts]
+        texts = [letter * 100 for letter in "abcdefgh"]
+        with ThreadPoolExecutor(len(texts)) as pool:  # a new text goes to the less busy one
+            answers = [answer for answer, _ in pool.map(partial(ask, server), texts)]
         again = [ask(server, text) for text in texts]
         assert [answer for answer, _ in again] == answers
         assert all(cached > 100 for _, cached in again)
