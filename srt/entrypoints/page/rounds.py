@@ -48,6 +48,10 @@ class RoundSpeller:
         pieces = [self._piece(token_id) for token_id in token_ids]
         return Round(nodes, [*tree.path, last], pieces, len(drafts), max(depths))
 
+    def flush(self) -> str:
+        """What stands for a character that the answer's end cut short."""
+        return self._decoder.decode(b"", final=True)
+
     def _label(self, token_id: int | None) -> str | None:
         if token_id is None:
             return None

@@ -116,6 +116,8 @@ async def _events(manager: TokenizerManager, generation: Generation) -> AsyncIte
         for trace in update.traces:
             end = trace.first_token + len(trace.tree.path) + 1
             rounds.append(speller.spell(trace.tree, generation.token_ids[trace.first_token : end]))
+        if update.finish and rounds:
+            rounds[-1].pieces[-1] += speller.flush()
         yield {
             "text": update.text,
             "rounds": msgspec.to_builtins(rounds),

@@ -31,8 +31,8 @@ export class Answer {
 
   /** The round that shows the idea best: a long path through a tree with side branches. */
   get showpiece() {
-    const merit = ({ nodes, path }) =>
-      Math.min(path.length, 7) * Math.min(nodes.length - path.length, 12);
+    const leaves = (nodes) => nodes.length - new Set(nodes.map(({ parent }) => parent)).size;
+    const merit = ({ nodes, path }) => Math.min(path.length, 7) * Math.min(leaves(nodes), 6);
     const merits = this.rounds.map(merit);
     return merits.lastIndexOf(merits.reduce((a, b) => Math.max(a, b)));
   }

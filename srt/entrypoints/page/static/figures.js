@@ -24,13 +24,13 @@ export function showServerFigures(state) {
 function speed(answer) {
   const { spec_estimated_speedup: speedup, spec_tokens_per_round: perRound } = answer?.figures ?? {};
   const headline = (text, ...more) => html("p", { class: "headline" }, html("b", {}, text), ...more);
-  if (!perRound) return [headline("–")];
+  if (!perRound) return [note("Over plain decoding, once there is an answer")];
   const lines = [note(`${perRound.toFixed(2)} tokens a round`)];
   if (answer.tokensPerSecond) lines.push(note(`${answer.tokensPerSecond.toFixed(1)} tokens a second`));
   if (answer.measuredSpeedup) {
     return [headline(`${answer.measuredSpeedup.toFixed(1)}×`, " measured"), ...lines];
   }
-  return [speedup ? headline(`${speedup.toFixed(1)}×`, " estimated") : headline("–"), ...lines];
+  return speedup ? [headline(`${speedup.toFixed(1)}×`, " estimated"), ...lines] : lines;
 }
 
 /** For each depth, the share of rounds that drafted so deep, and of those that accepted so deep. */

@@ -6,10 +6,12 @@ import { showAnswerFigures } from "./figures.js";
 import { drawTree, visible } from "./tree.js";
 
 const CONTEXT_CHARACTERS = 14;
+const REDRAW_MS = 500; // slow enough to read, and to leave a local server its cores
 
 export class Inspector {
   #view = null;
   #index = 0;
+  #drawnAt = -Infinity;
   #following = false; // the newest round, until the visitor picks one
 
   constructor() {
@@ -44,7 +46,8 @@ export class Inspector {
   /** Call when an answer has grown or ended. */
   update(view, ended = false) {
     const { rounds } = view.answer;
-    if (!rounds.length) return;
+    if (!rounds.length || (!ended && performance.now() - this.#drawnAt < REDRAW_MS)) return;
+    this.#drawnAt = performance.now();
     if (this.#following) this.#show(view, ended ? view.answer.showpiece : rounds.length - 1);
     else if (view === this.#view) this.#drawAnswer();
   }
