@@ -12,7 +12,7 @@ import random
 import sys
 from itertools import product
 
-import jsonschema
+import jsonschema  # type: ignore[import-untyped]
 
 from srt.bench.client import Answer, Client
 from srt.bench.prompts import Prompt

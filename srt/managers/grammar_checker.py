@@ -11,6 +11,7 @@ import resource
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache, partial
 
@@ -22,6 +23,7 @@ from srt.sampling.grammar import GrammarError, GrammarKind, new_matcher, read_vo
 MOST_CHARACTERS = 1 << 18
 MOST_SECONDS = 1  # of CPU time. The worker compiles the grammar again, between two steps.
 _MOST_MEMORY = 4 << 30
+_STACK = 2 << 20  # well under the worker's, so that what passes here fits there
 _REMEMBERED = 64
 
 
@@ -109,4 +111,5 @@ def _check_until_input_ends() -> None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly if the parent has
-    _check_until_input_ends()
+    threading.stack_size(_STACK)
+    threading.Thread(target=_check_until_input_ends).start()

@@ -1,7 +1,7 @@
 """Sampling options as a client gives them: their ranges, and how they become SamplingParams."""
 
 import random
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -16,6 +16,10 @@ _TINY, _HUGE = 1e-6, 1e6
 
 MOST_TOP_LOGPROBS = 64
 MOST_ASKED_LOGPROBS = 256
+# Over all the answers that are submitted together, since each gets its own copy.
+_MOST_COPIED_IDS = 1 << 20
+_MOST_COPIED_CHARACTERS = 1 << 24
+_MOST_PROMPT_LOGPROBS = 1 << 22
 
 MaxTokens = Annotated[int, Meta(ge=1)]
 MinTokens = Annotated[int, Meta(ge=0)]
@@ -167,7 +171,8 @@ class OptionResolver:
     def _check_logprobs(
         self, logprobs: LogprobOptions, prompt_length: int, names: FieldNames
     ) -> None:
-        if not 0 <= logprobs.top <= (most := min(MOST_TOP_LOGPROBS, self._vocab_size)):
+        most = min(MOST_TOP_LOGPROBS, self._vocab_size)
+        if not 0 <= logprobs.top <= most:
             raise RequestError(names.top_logprobs, f"must be from 0 to {most}")
         if len(logprobs.token_ids) > MOST_ASKED_LOGPROBS:
             raise RequestError("token_ids_logprob", f"has more than {MOST_ASKED_LOGPROBS} ids")
@@ -183,6 +188,38 @@ class OptionResolver:
                 raise RequestError(
                     field, f"token id {token} is outside the vocabulary of {self._vocab_size}"
                 )
+
+
+def check_batch_size(
+    prompts: Sequence[list[int]],
+    n: int,
+    options: SamplingOptions,
+    names: FieldNames,
+    hints: Hints,
+    grammar: str | None,
+    logprobs: LogprobOptions | None,
+) -> None:
+    """A small request must not multiply into gigabytes."""
+    answers = n * len(prompts)
+    ids = {
+        "logit_bias": len(options.logit_bias),
+        "stop_token_ids": len(options.stop_token_ids),
+        "prediction": len(hints.prediction_ids),
+    }
+    scored = 0
+    if logprobs and (start := logprobs.prompt_start) is not None:
+        positions = n * sum(len(prompt) - start for prompt in prompts)
+        scored = positions * (1 + min(logprobs.top, MOST_TOP_LOGPROBS) + len(logprobs.token_ids))
+    copied_grammar = answers * len(grammar or "")
+    for field, size, most, things in (
+        (max(ids, key=ids.__getitem__), answers * sum(ids.values()), _MOST_COPIED_IDS, "token ids"),
+        (names.prompt, copied_grammar, _MOST_COPIED_CHARACTERS, "characters of grammar"),
+        (names.prompt, scored, _MOST_PROMPT_LOGPROBS, "prompt logprobs"),
+    ):
+        if size > most:
+            raise RequestError(
+                field, f"makes {size} {things} over {answers} answers; the limit is {most}"
+            )
 
 
 def _check_may_end(options: SamplingOptions, names: FieldNames) -> None:

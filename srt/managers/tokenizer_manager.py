@@ -26,7 +26,13 @@ from srt.managers.messages import (
     WorkerInfo,
 )
 from srt.managers.metrics import Metrics
-from srt.managers.sampling_options import FieldNames, Hints, OptionResolver, SamplingOptions
+from srt.managers.sampling_options import (
+    FieldNames,
+    Hints,
+    OptionResolver,
+    SamplingOptions,
+    check_batch_size,
+)
 from srt.sampling.grammar import GrammarKind
 from srt.sampling.params import LogprobOptions, SamplingParams
 from srt.server_args import ServerArgs
@@ -182,6 +188,7 @@ class TokenizerManager:
         """
         self.check_running()
         self.check_room(n * len(prompts))
+        check_batch_size(prompts, n, options, names, hints, grammar, logprobs)
         resolve = self._resolver.resolve
         resolved = [
             resolve(it, options, defaults, names, hints, grammar, logprobs) for it in prompts

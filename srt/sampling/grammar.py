@@ -33,6 +33,7 @@ def read_vocabulary(tokenizer_json: str, vocab_size: int) -> LLTokenizer:
     tokenizer = Tokenizer.from_str(tokenizer_json)
     tokenizer.add_special_tokens([_END])
     end = tokenizer.token_to_id(_END)
+    assert end is not None
     size = max(vocab_size, tokenizer.get_vocab_size(), end + 1)
     try:
         return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=end)

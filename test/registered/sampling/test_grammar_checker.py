@@ -40,12 +40,13 @@ def check():
         pytest.param("json_schema", '{"$ref": "#/$defs/gone"}', "gone", id="no such definition"),
         pytest.param("json_schema", '{"enum": []}', "(?i)unsatisfiable", id="nothing fits"),
         pytest.param("json_schema", "[" * 5000, "recursion limit", id="nested"),
-        pytest.param("json_schema", json.dumps(EXPLOSIVE), "1 s|too large", id="explosive"),
+        pytest.param("json_schema", json.dumps(EXPLOSIVE), "too large", id="explosive"),
+        pytest.param("regex", "(((a{1000}){1000}){1000}){1000}", "more than 1 s", id="slow"),
         pytest.param("regex", "(a", "unclosed group", id="regex"),
         pytest.param("regex", "\ud800", "surrogate", id="surrogate"),
         pytest.param("regex", "a" * (MOST_CHARACTERS + 1), "the limit is", id="long"),
         pytest.param("ebnf", "root ::= missing", "missing", id="no such rule"),
-        pytest.param("lark", DEEP, "1 s|too deep", id="deep"),
+        pytest.param("lark", DEEP, "too deep", id="deep"),
     ],
 )
 def test_a_bad_grammar_is_refused_with_its_cause(check, kind, text, cause):
