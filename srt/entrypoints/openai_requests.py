@@ -21,7 +21,7 @@ from srt.managers.sampling_options import (
 _MAX_MESSAGES = 16384
 _MAX_TOOLS = 512
 
-# Of SGLang's sampling options, on any route.
+# Of SGLang's sampling options.
 NEUTRAL_SAMPLING: Neutral = {"structural_tag": (), "stop_regex": ([],)}
 NEUTRAL_COMPLETION: Neutral = {
     **NEUTRAL_SAMPLING,

@@ -7,7 +7,7 @@ import json
 import openai
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LogitsProcessorList
+from transformers import AutoModelForCausalLM, LogitsProcessorList
 
 from srt import __version__
 from srt.models.hub import fetch_model
@@ -33,11 +33,6 @@ def server():
         yield server
         server.assert_no_slot_leaks()
         assert "Traceback" not in server.log()
-
-
-@pytest.fixture(scope="module")
-def tokenizer():
-    return AutoTokenizer.from_pretrained(fetch_model(SMALL_MODEL))
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import jsonschema
 import pydantic
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from srt.models.hub import fetch_model
 from support.ci_register import register_cpu_ci, run_file
@@ -29,11 +29,6 @@ def server():
         yield server
         server.assert_no_slot_leaks()
         assert "Traceback" not in server.log()
-
-
-@pytest.fixture(scope="module")
-def tokenizer():
-    return AutoTokenizer.from_pretrained(fetch_model(SMALL_MODEL))
 
 
 @pytest.fixture(scope="module")
