@@ -26,7 +26,7 @@ class Memory:
     total: int
     free: int
     kv_share: float
-    is_per_rank: bool  # whether each further rank brings as much again
+    is_gpu: bool  # then each further rank brings as much again
 
     @classmethod
     def of(cls, device: Device, config: WorkerConfig) -> Self:
@@ -52,7 +52,8 @@ class MemoryPlan:
     def draft(self) -> int:
         if (draft := self.config.draft) is None:
             return 0
-        quantization = self.config.args.speculative_draft_model_quantization or "sym_int8"
+        default = None if self.memory.is_gpu else "sym_int8"  # no backend is open yet to ask
+        quantization = self.config.args.speculative_draft_model_quantization or default
         sizing = (draft.model, self._itemsize, quantization)
         if isinstance(draft.head, EagleConfig):  # which borrows the target's embedding
             return layer_bytes(*sizing) + table_bytes(*sizing, draft.head.draft_vocab_size)
@@ -118,7 +119,7 @@ class MemoryPlan:
             yield f"--max-total-tokens {pool.tokens}", pool.tokens
         changes: list[dict[str, Any]] = [{"mem_fraction_static": 0.9}, {"dtype": "bfloat16"}]
         changes += [{"quantization": name} for name in ("sym_int8", "sym_int4")]
-        if self.memory.is_per_rank:  # the fewest cards that do, as it is and in int4
+        if self.memory.is_gpu:  # the fewest cards that do, as it is and in int4
             sizes = [size for size in dividing_sizes(self.config.target) if size > args.tp_size]
             for low_bit in ({}, {"quantization": "sym_int4"}):
                 spread = ({"tp_size": size, **low_bit} for size in sizes)

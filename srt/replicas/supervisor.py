@@ -63,12 +63,12 @@ class _Replicas:
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
         try:
-            number = await first_of(self._serve(), signals.get())
+            received = await first_of(self._serve(), signals.get())
         except LaunchError:
             await self._end_replicas(signal.SIGINT)
             raise
         # Replicas refuse new requests at once, and the router carries the open ones to their end.
-        await first_of(self._end_replicas(number), self._hurry(signals))
+        await first_of(self._end_replicas(received), self._hurry(signals))
 
     def kill(self) -> None:
         for child in filter(None, [self._router, *self._replicas]):

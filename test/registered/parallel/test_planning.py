@@ -3,12 +3,15 @@
 import json
 import re
 from pathlib import Path
+from unittest.mock import Mock
 
 import msgspec
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from srt.distributed.link import report_link
+from srt.distributed.ranks import open_own_device
 from srt.distributed.topology import check_topology, meeting_address
 from srt.errors import LaunchError
 from srt.flags import parse_flags
@@ -25,7 +28,7 @@ from support.split_models import write_target
 register_cpu_ci(est_time=6, suite="base-a-test-cpu")
 
 SCALING = Path(__file__).parents[3] / "docs/scaling.md"
-ARC = Memory(total=16 * GIB, free=15 * GIB, kv_share=Xpu.kv_share, is_per_rank=True)
+ARC = Memory(total=16 * GIB, free=15 * GIB, kv_share=Xpu.kv_share, is_gpu=True)
 QWEN = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}
 QWEN_32B = QWEN | {
     "hidden_size": 5120,
@@ -60,6 +63,7 @@ def config_of(tmp_path_factory):
 
 def plan_for(flags, target, draft=None, rank=0):
     args = parse_flags(["--model-path", "m", *flags.split()])
+    args = msgspec.structs.replace(args, speculative_draft_model_quantization="sym_int8")
     return MemoryPlan(WorkerConfig(args, target, draft and DraftSource(draft)), ARC, rank)
 
 
@@ -131,6 +135,17 @@ def test_a_slow_link_gets_a_warning(memories, all_reduce, better_size, config_of
 def test_flags_that_do_not_go_together(settings, named):
     with pytest.raises(LaunchError, match=named):
         check_topology(msgspec.structs.replace(ServerArgs(model_path="m"), **settings))
+
+
+def test_a_rank_takes_its_nodes_next_card(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "set_device", set_device := Mock())
+    args = ServerArgs(model_path="m", device="cuda", tp_size=4, nnodes=2, node_rank=1)
+    open_own_device(msgspec.structs.replace(args, base_gpu_id=1), rank=3)
+    set_device.assert_called_once_with(2)
+    with pytest.raises(LaunchError, match=r"call for 4 cuda devices .* finds 3"):
+        open_own_device(msgspec.structs.replace(args, base_gpu_id=2), rank=2)
 
 
 def test_ranks_never_meet_on_every_interface():
