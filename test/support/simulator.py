@@ -1,0 +1,250 @@
+"""A state machine that plays clients and a worker against the real scheduler and radix cache.
+
+A step has two halves, plan and apply, and anything that a client does can fall between them.
+"""
+
+import itertools
+import sys
+from collections import Counter
+from dataclasses import dataclass
+
+import msgspec
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+
+from srt.managers.messages import StepPlan
+from srt.sampling.params import LogprobOptions, TokenLogprob
+from support.fake_worker import FakeWorker, Rig, hashed_model, plain_decode
+from support.toy_tokenizers import byte_level
+
+TOKENIZER = byte_level()
+ANY = st.integers(0, 255)  # taken modulo the number of choices that there are at the time
+STAGES = ["retracted", "in a prompt", "in flight", "in an answer", "queued", "ended"]
+
+
+class ScoringWorker(FakeWorker):
+    """Also scores prompts, which takes logits and so cannot be done from the cache."""
+
+    def __init__(self, info, accept):
+        super().__init__(info, hashed_model, accept)
+        self.first_unscored = {}
+
+    def step(self, plan):
+        self.first_unscored |= {new.request_id: new.first_unscored for new in plan.admissions}
+        return super().step(plan)
+
+    def run(self, assignment):
+        sequence = self.sequences[assignment.request_id]
+        start, first = len(sequence.slots), self.first_unscored[assignment.request_id]
+        progress = super().run(assignment)
+        if first is not None and progress.error is None:
+            end = min(start + assignment.num_tokens + 1, sequence.prompt_length)
+            scored = sequence.tokens[max(first, start + 1) : end]
+            progress.prompt_logprobs = [TokenLogprob(token, 0.0) for token in scored]
+        return progress
+
+
+@dataclass
+class Expected:
+    """What a request gets if it runs alone, with no drafts and no cache."""
+
+    text: str
+    tokens: str  # the text, then the stop string if there is one
+    scored: list
+    reason: str
+
+
+class Simulator(RuleBasedStateMachine):
+    def __init__(self, seen=None):
+        super().__init__()
+        self.seen = Counter() if seen is None else seen  # situations that were reached
+        self.expected = {}
+        self.open = []  # oldest first
+        self.aborted = set()
+        self.stems = [[*b"abba" * 6]]
+        self.accepts = itertools.repeat(0)
+        self.steps = 0
+        self.result = None  # of the step in flight
+        self.unusable = set()  # slots that a flush or a failure has put out of the cache's reach
+
+    @initialize(
+        num_slots=st.sampled_from([110, 130, 90, 40, 6]),
+        chunk=st.sampled_from([5, 32, -1, 1]),
+        spare=st.sampled_from([4, 15, 1, 0]),
+        places=st.sampled_from([48, 48, 3, 1]),
+        is_cached=st.sampled_from([True, True, True, False]),
+    )
+    def launch(self, num_slots, chunk, spare, places, is_cached):
+        flags = {"max_running_requests": places, "disable_radix_cache": not is_cached}
+        self.rig = Rig(TOKENIZER, num_slots=num_slots, chunk=chunk, spare=spare, **flags)
+        self.scheduler, self.num_slots = self.rig.scheduler, num_slots
+        self.worker = ScoringWorker(self.rig.info, lambda most: min(next(self.accepts), most))
+
+    @precondition(lambda self: len(self.open) < 7)  # more would only lengthen the queue
+    @rule(
+        copies=st.sampled_from([2, 1, 3]),
+        stem=ANY,
+        cut=st.sampled_from([0, 1, 3, 10, 12, 30]),
+        tail=st.lists(st.sampled_from(b"ab"), max_size=8),
+        count=st.sampled_from([130, 130, 60, 60, 20, 7, 2, 1, 0]),
+        stop=st.sampled_from(["z", "z", "abc"]),
+        salt=st.sampled_from(["", "", "other"]),
+        scored_from=st.none() | st.none() | ANY,
+    )
+    def arrive(self, copies, stem, cut, tail, count, stop, salt, scored_from):
+        """Requests whose prompt branches off an earlier prompt or its answer."""
+        earlier = self.stems[-1 - stem % len(self.stems)]
+        prompt = (earlier[: max(len(earlier) - cut, 0)] + tail)[: self.num_slots - 1] or [0]
+        count = min(count, self.num_slots - len(prompt))
+        answer = plain_decode(prompt, count)
+        self.stems.append(prompt + answer[:10])
+        text, matched, _ = bytes(answer).decode().partition(stop)
+        sampling, scored = {"max_new_tokens": count, "stop": (stop,), "cache_salt": salt}, []
+        if scored_from is not None:
+            sampling["logprobs"] = LogprobOptions(prompt_start=scored_from % len(prompt))
+            scored = prompt[scored_from % len(prompt) :]
+        expected = Expected(text, text + matched, scored, "stop" if matched else "length")
+        for _ in range(copies):
+            self._add(prompt, expected, **sampling)
+
+    @precondition(lambda self: self.open and self.rig.num_requests % 4 == 0)  # so, seldom
+    @rule()
+    def arrive_too_large(self):
+        self._add([0] * self.num_slots, Expected("", "", [], "error"), max_new_tokens=1)
+
+    @precondition(lambda self: self.open)
+    @rule(stage=st.sampled_from(STAGES), index=ANY)
+    def abort(self, stage, index):
+        """Steps until a request is at that stage, since chance alone seldom hits the brief ones."""
+        while not (candidates := [it for it in self.expected if self._stage(it) == stage]):
+            if not self._half_step():
+                return
+        request = candidates[index % len(candidates)]
+        self.seen[f"abort {stage}"] += 1
+        self.aborted.add(request)
+        self.scheduler.abort(request)
+        self._collect()
+        assert request not in self.open, "an abort did not end its request at once"
+
+    @precondition(lambda self: self.open)
+    @rule(index=ANY)
+    def fail_in_the_worker(self, index):
+        self.worker.failing.add(self.open[index % len(self.open)])
+
+    @rule()
+    def flush(self):
+        self.scheduler.flush_cache()
+        self.unusable |= self.worker.kv.keys()
+        assert self.scheduler.status().cached_slots == 0, "a flush left something cached"
+        self._collect()
+
+    @rule(
+        halves=st.sampled_from([2, 1, 3, 4, 8, 21]),
+        accepts=st.lists(st.integers(0, 15), min_size=1, max_size=4),
+    )
+    def advance(self, halves, accepts):
+        self.accepts = itertools.cycle(accepts)
+        for _ in range(halves):
+            self._half_step()
+
+    def teardown(self):
+        if self.expected and sys.exception() is None:  # else keep the first failure in view
+            self._drain()
+            self._check_totals()
+            # No slot is stuck anywhere: one request can still take the whole pool.
+            prompt = [1] * (self.num_slots - 1)
+            text = bytes(plain_decode(prompt, 1)).decode()
+            self._add(prompt, Expected(text, text, [], "length"), max_new_tokens=1)
+            self._drain()
+
+    def _add(self, prompt, expected, **sampling):
+        request = self.rig.add(prompt, **sampling)
+        self.expected[request] = expected
+        self.open.append(request)
+        self._collect()
+
+    def _stage(self, request):
+        if request not in self.open:
+            return "ended"
+        if self.result and any(it.request_id == request for it in self.result.progress):
+            return "in flight"
+        if request in self.worker.sequences:
+            return "in an answer" if self.worker.is_decoding(request) else "in a prompt"
+        return "retracted" if self.rig.outputs[request] else "queued"
+
+    def _drain(self):
+        while self._half_step():
+            pass
+        assert not self.worker.sequences, "the worker was not told of an end"
+        assert self.scheduler.status().used_slots == 0, "slots are in use by nobody"
+
+    def _half_step(self):
+        """Returns False if the scheduler is idle."""
+        if result := self.result:
+            self.result = None
+            self.scheduler.apply(result)
+            for failed in (it.request_id for it in result.progress if it.error):
+                self.unusable.update(self.worker.sequences[failed].slots)
+        else:
+            cached = self.scheduler.status().cached_slots
+            if plan := self.scheduler.plan():
+                self._run(plan)
+                is_evicting = not plan.admissions and self.scheduler.status().cached_slots < cached
+                self.seen["eviction"] += is_evicting
+            else:
+                assert not self.open, "the scheduler is idle while requests wait"
+        self._collect()
+        return bool(result or self.result)
+
+    def _run(self, plan):
+        assigned = {slot for work in plan.assignments for slot in work.slots}
+        for new in plan.admissions:
+            assert self.unusable.isdisjoint(new.prefix_slots), "dropped KV was reused"
+            self.seen["cache hit"] += bool(new.prefix_slots)
+        self.unusable -= assigned
+        # The oldest request gains a token in every step, and none has more than the pool.
+        self.steps += 1
+        assert self.steps <= 2 * self.num_slots * len(self.expected), "a request never ends"
+        self.seen["retraction"] += len(plan.retracted)
+        self.result = self.worker.step(msgspec.convert(msgspec.to_builtins(plan), StepPlan))
+
+        admitted = sorted(self.worker.sequences)
+        assert admitted == self.open[: len(admitted)], "a request was overtaken"
+        working = {work.request_id for work in plan.assignments}
+        assert working >= set(self.open[:1]), "the oldest request got no work"
+        in_use = self.worker.live_slots() | assigned
+        assert self.scheduler.status().used_slots == len(in_use), "the worker has other slots"
+
+    def _collect(self):
+        self.rig.audit()
+        for output in self.scheduler.take_outputs():
+            assert output.request_id in self.open, "output after the end"
+            self.rig.outputs[output.request_id].append(output)
+            if output.finish:
+                self.open.remove(output.request_id)
+                self._check_answer(output.request_id)
+
+    def _check_answer(self, request):
+        rig, expected = self.rig, self.expected[request]
+        reason, counts = rig.last(request).finish.reason, rig.last(request).counts
+        text, tokens = rig.text(request), bytes(rig.token_ids(request)).decode()
+        scored = [it.token_id for output in rig.outputs[request] for it in output.prompt_logprobs]
+        self.seen[f"end by {reason}"] += 1
+        if reason == expected.reason:
+            assert (text, tokens) == (expected.text, expected.tokens), "not the plain answer"
+            assert scored == expected.scored, "a prompt token was not scored exactly once"
+        else:
+            assert request in {"abort": self.aborted, "error": self.worker.failing}.get(reason, ())
+            assert expected.tokens.startswith(tokens), "not the start of the plain answer"
+            assert text == tokens
+        assert counts.completion_tokens == len(tokens)
+        assert counts.completion_tokens - counts.round_tokens <= 1 + counts.retractions
+        assert counts.round_tokens == counts.rounds + counts.accepted_drafts
+        assert sum(counts.accepted_by_origin) == counts.accepted_drafts <= counts.proposed_drafts
+        assert sum(counts.rounds_by_accepted) == counts.rounds
+
+    def _check_totals(self):
+        totals = self.scheduler.status().totals
+        each = [self.rig.last(request).counts for request in self.expected]
+        for name in ("completion_tokens", "cached_tokens", "rounds", "accepted_drafts"):
+            assert getattr(totals, name) == sum(getattr(counts, name) for counts in each), name
