@@ -108,6 +108,9 @@ class Scheduler:
         self._ledger = SlotLedger(info.num_slots, caching=not args.disable_radix_cache)
         self._waiting: OrderedDict[int, _Request] = OrderedDict()
         self._running: dict[int, _Running] = {}  # oldest first
+        # A waiting request that found no room. Only a release or a newly shared prefix can make
+        # some, and each try costs a pass over its prompt.
+        self._blocked: _Request | None = None
         self._in_flight: dict[int, Assignment] = {}  # between plan and apply
         self._released: list[int] = []  # the worker has not been told yet
         self._retracted: list[int] = []  # of those
@@ -214,23 +217,28 @@ class Scheduler:
             if not running.is_decoding and (length := budget.take_chunk(running, room)):
                 chunks[running.request.id] = length
                 room -= length
-        while budget.tokens and budget.scored and (admitted := self._admit_next()):
+        promised = sum(running.slots_needed_soon for running in self._running.values())
+        while budget.tokens and budget.scored and (admitted := self._admit_next(promised)):
+            promised += admitted.slots_needed_soon
             admissions.append(_admission(admitted))
             if not admitted.is_decoding:
                 chunks[admitted.request.id] = budget.take_chunk(admitted)
         return chunks, admissions
 
-    def _admit_next(self) -> _Running | None:
+    def _admit_next(self, promised: int) -> _Running | None:
+        """`promised` slots are kept for the requests that run already."""
         if not self._waiting or len(self._running) >= self._max_running:
             return None
         request = next(iter(self._waiting.values()))
+        if request is self._blocked:
+            return None
         # The cache has no logits, so it stops short of those that are wanted.
         reusable = request.token_ids[: request.first_unscored]
         lease = self._ledger.open(reusable, request.sampling.cache_salt)
         candidate = _Running(request, lease)
-        needed = sum(running.slots_needed_soon for running in (*self._running.values(), candidate))
-        if needed > self._ledger.num_available:
+        if promised + candidate.slots_needed_soon > self._ledger.num_available:
             self._ledger.close(lease, request.token_ids)
+            self._blocked = request
             return None
         if not request.counts.retractions:
             request.queue_seconds = time.monotonic() - request.arrived
@@ -288,6 +296,7 @@ class Scheduler:
             self._release(running)
         elif not is_round:
             self._ledger.share(running.lease, request.token_ids)
+            self._blocked = None
 
     def _end(self, request: _Request, finish: Finish) -> None:
         request.answer.end(finish)
@@ -306,6 +315,7 @@ class Scheduler:
         del self._running[running.request.id]
         self._ledger.close(running.lease, running.request.token_ids)
         self._released.append(running.request.id)
+        self._blocked = None
 
 
 def _admission(running: _Running) -> Admission:

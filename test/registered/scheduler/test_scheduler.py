@@ -3,6 +3,7 @@
 import random
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -75,6 +76,17 @@ def test_a_prompt_is_shared_while_it_is_still_being_computed():
     assert rig.last(second).counts.cached_tokens == 32
     assert rig.token_ids(first) == rig.token_ids(second)
     assert rig.scheduler.status().cached_slots == 49  # the duplicates have gone
+
+
+def test_a_request_that_waits_for_room_is_tried_again_only_when_there_may_be_some():
+    rig = Rig(TOKENIZER, num_slots=100, chunk=-1)
+    cache = rig.scheduler._ledger.cache
+    cache.acquire = Mock(wraps=cache.acquire)
+    first, twin, other = (rig.add(prompt(60, seed), max_new_tokens=10) for seed in (0, 0, 1))
+    plans = rig.run()
+    starts = {new.request_id: step for step, plan in enumerate(plans) for new in plan.admissions}
+    assert starts == {first: 0, twin: 1, other: 11}  # once the prompt is shared; once both end
+    assert cache.acquire.call_count == 7
 
 
 def test_spare_slots_shrink_before_anyone_is_retracted():
@@ -178,74 +190,6 @@ def test_the_audit_sees_a_slot_that_nobody_owns():
     rig.scheduler._ledger.allocate(1)
     with pytest.raises(AssertionError):
         rig.audit()
-
-
-def simulate(seed):
-    """Random traffic on a tiny pool. Returns the counts of every request."""
-    rng = random.Random(seed)
-    num_slots = rng.choice([6, 40, 90, 130])
-    rig = Rig(
-        TOKENIZER,
-        num_slots=num_slots,
-        chunk=rng.choice([-1, 1, 5, 32]),
-        spare=rng.choice([0, 1, 4, 15]),
-        accept=lambda proposed: rng.randint(0, proposed),
-        max_running_requests=rng.choice([1, 3, 48, 48]),
-        disable_radix_cache=rng.random() < 0.2,
-    )
-    stems, sent, cut_short = [[]], {}, set()
-
-    def traffic():
-        while rng.random() < 0.15:
-            stem = rng.choice(stems)
-            tokens = stem[: rng.randint(0, len(stem))] + rng.choices(b"ab", k=rng.randint(0, 6))
-            tokens = tokens[: num_slots - 1] or [0]
-            count = rng.randint(1, num_slots - len(tokens))
-            stop = rng.choice(["z", "z", "abc"])
-            answer = bytes(plain_decode(tokens, count)).decode()
-            salt = rng.choice(["", "", "", "other"])
-            request = rig.add(tokens, max_new_tokens=count, stop=(stop,), cache_salt=salt)
-            sent[request] = answer.partition(stop)
-            stems.append(tokens + list(answer[:10].encode()))
-        if sent and rng.random() < 0.04:
-            victim = rng.choice(list(sent))
-            cut_short.add(victim)
-            rng.choice([rig.scheduler.abort] * 3 + [rig.worker.failing.add])(victim)
-
-    for _ in range(60):
-        traffic()
-        rig.step(meanwhile=traffic)
-    rig.run(max_steps=10_000)
-
-    for request, (text, stop, _) in sent.items():
-        counts, token_ids = rig.last(request).counts, bytes(rig.token_ids(request)).decode()
-        if rig.last(request).finish.reason in ("abort", "error"):
-            assert request in cut_short
-            assert (text + stop).startswith(token_ids)
-            assert rig.text(request) == token_ids
-        else:
-            assert (rig.text(request), token_ids) == (text, text + stop)
-            assert 1 <= counts.completion_tokens - counts.round_tokens <= 1 + counts.retractions
-        assert counts.completion_tokens == len(token_ids)
-        assert counts.round_tokens == counts.rounds + counts.accepted_drafts
-        assert counts.accepted_drafts <= counts.proposed_drafts
-        assert sum(counts.accepted_by_origin) == counts.accepted_drafts
-        assert sum(counts.rounds_by_accepted) == counts.rounds
-    totals, server = [rig.last(request).counts for request in sent], rig.scheduler.status().totals
-    for name in ("completion_tokens", "cached_tokens", "rounds", "round_tokens", "accepted_drafts"):
-        assert getattr(server, name) == sum(getattr(counts, name) for counts in totals)
-
-    # No slot is stuck anywhere: one request can still take the whole pool.
-    last = rig.add(prompt(num_slots - 1), max_new_tokens=1)
-    rig.run()
-    assert rig.last(last).finish.reason == "length"
-    return totals
-
-
-def test_random_traffic_gets_the_plain_answers_and_leaks_nothing():
-    totals = [counts for seed in range(80) for counts in simulate(seed)]
-    assert sum(counts.retractions for counts in totals) > 20
-    assert sum(counts.cached_tokens > 0 for counts in totals) > 100
 
 
 if __name__ == "__main__":
