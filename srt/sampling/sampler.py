@@ -69,6 +69,11 @@ def is_greedy(params: SamplingParams) -> bool:
     return params.temperature < _GREEDY_BELOW or params.top_k == 1
 
 
+def is_filtered(params: SamplingParams) -> bool:
+    """If not, a draw that a mask allows is also what would be drawn under that mask."""
+    return not is_greedy(params) and (params.top_k > 0 or params.top_p < 1 or params.min_p > 0)
+
+
 def _filters(params: SamplingParams) -> tuple[float, float, float, float]:
     top_k = params.top_k if params.top_k > 0 else np.inf
     return 0 if is_greedy(params) else params.temperature, top_k, params.top_p, params.min_p

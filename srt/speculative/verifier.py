@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from srt.sampling.history import needs_adjusting
-from srt.sampling.sampler import NO_TOKEN, Sampler
+from srt.sampling.sampler import NO_TOKEN, Sampler, is_filtered
 from srt.speculative.job import Job, Outcome, Request
 from srt.speculative.speculation import Drafts
 from srt.speculative.tree import HostTree
@@ -93,7 +93,7 @@ def _drawing_rule(request: Request, logits: Tensor, drawn: list[int], sampler: S
             return NO_TOKEN
         if choices == 1:
             token = int(allowed.argmax())
-        elif is_adjusted or request.is_sampled or not allowed[token]:
+        elif is_adjusted or is_filtered(sampling) or not allowed[token]:
             token = sampler.draw_after(logits[node], sampling, answer + path, allowed)
         if token != NO_TOKEN:
             constraint.advance(token)

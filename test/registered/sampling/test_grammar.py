@@ -95,14 +95,13 @@ def test_answers_equal_those_of_plain_decoding(engines, plain_answers, mode):
     assert any(it.counts.retractions for it in answers[:16]) == (mode in ("tight", "tree"))
 
 
-def test_a_greedy_token_is_the_likeliest_that_the_grammar_allows(engines):
-    engine = engines.shared("plain")
-    letters = SamplingParams(
-        max_new_tokens=30, temperature=0, logit_bias=dict.fromkeys(range(2, 15), 100)
-    )
-    biased, masked = engine.generate(
-        ([5, 6, 7], letters), bound("regex", "[a-m]{30}", temperature=0)
-    )
+@pytest.mark.parametrize(
+    "way", [{"temperature": 0}, {}, {"top_k": 20}, {"top_p": 0.7}, {"min_p": 0.2}], ids=str
+)
+def test_a_token_is_drawn_as_if_the_forbidden_ones_had_no_chance(engines, way):
+    letters = SamplingParams(max_new_tokens=60, logit_bias=dict.fromkeys(range(2, 28), 100), **way)
+    requests = ([5, 6, 7], letters), bound("regex", "[a-z]{60}", **way)
+    biased, masked = engines.shared("plain").generate(*requests)
     assert masked.text == biased.text
 
 
