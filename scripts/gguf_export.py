@@ -7,13 +7,12 @@ from pathlib import Path
 import gguf
 import msgspec
 import numpy as np
+from gguf import GGMLQuantizationType
 from safetensors import safe_open
 
 from srt.models.config import ModelConfig, YarnRopeScaling
 from srt.models.decoder_layer import rotations_for
 from srt.models.hub import weight_files
-
-Kind = gguf.GGMLQuantizationType
 
 
 def export_gguf(
@@ -38,7 +37,8 @@ def export_gguf(
                 if model.model_type == "llama" and ("q_proj" in name or "k_proj" in name):
                     values = _pair_neighbours(values, model.head_size)
                 theirs = str(names.get_name(name, try_suffixes=(".weight", ".bias")))
-                kind = Kind[kind_of(theirs) if values.ndim == 2 else "F32"]
+                kind_name = kind_of(theirs) if values.ndim == 2 else "F32"
+                kind = GGMLQuantizationType[kind_name]
                 writer.add_tensor(theirs, gguf.quantize(values, kind), raw_dtype=kind)
     amend(writer)
     writer.write_header_to_file()

@@ -1,5 +1,6 @@
 """A decoder's shape, read through transformers and small enough to send between processes."""
 
+import json
 import math
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from srt.errors import LaunchError
-from srt.models.families import FAMILIES, Settings
+from srt.models.families import FAMILIES, Family, Settings
 from srt.models.formats.settings import QuantizedFormat, read_format
 from srt.models.hub import fetch_model
 
@@ -83,21 +84,13 @@ def load_model_config(name: str, revision: str | None = None) -> ModelConfig:
 
     folder = fetch_model(name, revision)
     try:
+        family = _family_of(name, json.loads((folder / "config.json").read_bytes()))
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except LaunchError:
+        raise
     except Exception as error:  # transformers raises a dozen kinds for a bad file
         raise LaunchError(f"Cannot read {folder / 'config.json'}: {error}") from error
 
-    architecture = (config.architectures or ["(none named)"])[0]
-    family = next((it for it in FAMILIES if it.architecture == architecture), None)
-    if family is None:
-        raise LaunchError(
-            f"{name} has the architecture {architecture}. "
-            f"Supported: {', '.join(SUPPORTED_ARCHITECTURES)}."
-        )
-    if config.model_type != family.model_type:
-        raise LaunchError(
-            f"{name} sets model_type to {config.model_type!r}, and not to {family.model_type!r}."
-        )
     settings = _settings_of(config)
     described = _describe_sizes(name, folder, settings)
     variations = family.variations(settings)
@@ -115,6 +108,20 @@ def load_model_config(name: str, revision: str | None = None) -> ModelConfig:
         quantized=read_format(name, settings.get("quantization_config")),
         **variations,
     )
+
+
+def _family_of(name: str, written: Settings) -> Family:
+    architecture = (written.get("architectures") or ["(none named)"])[0]
+    family = next((it for it in FAMILIES if it.architecture == architecture), None)
+    if family is None:
+        own_code = " A model's own code is never run." if "auto_map" in written else ""
+        raise LaunchError(
+            f"{name} has the architecture {architecture}. "
+            f"Supported: {', '.join(SUPPORTED_ARCHITECTURES)}.{own_code}"
+        )
+    if (kind := written.get("model_type")) != family.model_type:
+        raise LaunchError(f"{name} sets model_type to {kind!r}, and not to {family.model_type!r}.")
+    return family
 
 
 def describe_decoder(name: str, folder: Path, config: Any) -> ModelConfig:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from srt.errors import LaunchError
 from srt.kernels.layout import TreeLayout
 from srt.kernels.quantized import HostMatrix, QuantizedMatrix
 from srt.kernels.quantizers import SCHEMES
@@ -148,12 +149,18 @@ class Parts:
         asked = self.quantization
         if isinstance(matrix, QuantizedMatrix) and asked and matrix.bits > SCHEMES[asked].bits:
             matrix = widen(matrix, torch.float16)
-        return self.backend.ops.pack_weight(matrix, asked)
+        return self._pack(matrix, asked)
 
     def pack_table(self, matrix: HostMatrix) -> Weight:
         """An embedding or an output matrix. Its errors go straight into the logits, so it is never
         rounded below 8 bits."""
-        return self.backend.ops.pack_weight(matrix, self.quantization and "sym_int8")
+        return self._pack(matrix, self.quantization and "sym_int8")
+
+    def _pack(self, matrix: HostMatrix, quantization: str | None) -> Weight:
+        try:
+            return self.backend.ops.pack_weight(matrix, quantization)
+        except ValueError as error:
+            raise LaunchError(f"{self.config.name} has unusable weights: {error}.") from error
 
     def vector(self, values: Tensor) -> Tensor:
         ops = self.backend.ops

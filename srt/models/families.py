@@ -19,6 +19,8 @@ def _llama(settings: Settings) -> Settings:
 
 
 def _mistral(settings: Settings) -> Settings:
+    if "layer_types" in settings:
+        return _windows_by_layer(settings)
     window = settings["sliding_window"]
     return {} if window is None else {"windows": (window,) * settings["num_hidden_layers"]}
 

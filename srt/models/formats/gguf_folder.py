@@ -57,6 +57,7 @@ _SIZES = {
 _ROPE_DIVISORS = "rope_freqs.weight"
 # The ways to split a text into words that transformers reproduces; `smollm` is added below.
 _KNOWN_SPLITS = ("gpt-2", "llama3", "llama-bpe", "qwen2", "deepseek-r1-qwen", "tekken", "smollm")
+_SPLITS_WITH_A_START = ("llama3", "llama-bpe", "tekken")
 
 
 def folder_for(files: Sequence[Path]) -> Path:
@@ -228,4 +229,9 @@ def _write_tokenizer(path: Path, reader: gguf.GGUFReader, folder: Path) -> None:
     if split == "smollm":
         steps = [pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
         tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    starts = _value(reader, "tokenizer.ggml.add_bos_token")
+    if starts is None:  # llama.cpp's defaults
+        starts = kind == "llama" or split in _SPLITS_WITH_A_START
+    if starts and tokenizer.bos_token:
+        tokenizer.add_bos_token = True
     tokenizer.save_pretrained(folder)

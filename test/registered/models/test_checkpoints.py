@@ -89,6 +89,7 @@ def test_a_missing_shard(tmp_path):
     ("changes", "words"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, ["GPT2LMHeadModel", "Llama", "Qwen3"]),
+        ({"architectures": ["New"], "model_type": "new", "auto_map": {}}, ["Qwen3", "own code"]),
         ({"architectures": None}, ["none named"]),
         ({"model_type": "no_such_type"}, ["no_such_type"]),
         ({"model_type": "gpt2"}, ["model_type", "gpt2"]),

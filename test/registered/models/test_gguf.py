@@ -153,6 +153,40 @@ def test_the_tokenizer_and_the_chat_template_come_from_the_file(source, tmp_path
     assert ours.eos_token_id == theirs.eos_token_id
 
 
+def test_a_sentencepiece_tokenizer(source, tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", "<0x21>", "▁", "a", "b", "ab", "▁a", "▁ab"]
+    kinds = [
+        gguf.TokenType[it] for it in ("UNKNOWN", "CONTROL", "CONTROL", "BYTE", *6 * ["NORMAL"])
+    ]
+
+    def amend(writer):
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list(pieces)
+        writer.add_token_types(kinds)
+        writer.add_token_scores([-float(index) for index in range(len(pieces))])
+        writer.add_bos_token_id(1)
+        writer.add_eos_token_id(2)
+        writer.add_add_bos_token(True)
+
+    folder = fetch_tokenizer(str(export(source, tmp_path, amend=amend)))
+    tokenizer = AutoTokenizer.from_pretrained(folder).backend_tokenizer
+    assert tokenizer.encode("ab aab!").tokens == ["<s>", "▁ab", "▁a", "ab", "<0x21>"]
+    assert tokenizer.decode([9, 8, 7, 3]) == "ab aab!"
+
+
+@pytest.mark.parametrize(("split", "start"), [("llama-bpe", [1]), ("qwen2", [])])
+def test_the_start_token_when_the_file_does_not_say(source, tmp_path, split, start):
+    model = export(source, tmp_path, split=split, amend=lambda it: it.add_bos_token_id(1))
+    tokenizer = AutoTokenizer.from_pretrained(fetch_tokenizer(str(model))).backend_tokenizer
+    assert tokenizer.encode("ab").ids == [*start, 2, 3]
+
+
+def test_a_scale_that_is_not_a_number(source, tmp_path):
+    model = export(source, tmp_path)
+    gguf.GGUFReader(model, "r+").tensors[0].data[0, :2] = 255
+    assert_refused(model, "unusable weights", "NaN")
+
+
 def test_a_tokenizer_of_an_unknown_kind_is_not_guessed(source, tmp_path, caplog):
     folder = fetch_model(str(export(source, tmp_path, split="new-split")))
     assert not (folder / "tokenizer.json").exists()

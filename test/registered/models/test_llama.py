@@ -40,6 +40,11 @@ VARIANTS = {
     "biases": {"attention_bias": True},
     "Mistral": {"family": "mistral", "sliding_window": None},
     "Mistral with a window": {"family": "mistral", "sliding_window": 9},
+    "Mistral with a window on one layer": {
+        "family": "mistral",
+        "sliding_window": 9,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
     "Qwen2": {"family": "qwen2", "tie_word_embeddings": True},
     "Qwen2 with a window on one layer": {"family": "qwen2", **SLIDING},
     "Qwen2 with YaRN": {"family": "qwen2", "rope_parameters": YARN},
