@@ -45,16 +45,30 @@ class TapeMemory:
     """Activations of a recorded pass. Their addresses stay valid for as long as this object lives.
 
     A buffer is handed out again once its tensor has died, so that all layers share a few buffers
-    and those stay in cache.
+    and those stay in cache. All tapes lay their buffers over the same `chunks`, so together they
+    take what the largest does, and a result lasts only until any of them is replayed.
     """
 
-    def __init__(self) -> None:
+    _CHUNK = 64 << 20
+
+    def __init__(self, chunks: list[Tensor]) -> None:
+        self._chunks, self._chunks_used = chunks, 0
+        self._unused = torch.empty(0, dtype=torch.uint8)
         self._free: defaultdict[int, list[np.ndarray]] = defaultdict(list)
 
     def allocate(self, rows: int, columns: int) -> Tensor:
         count = rows * columns
         free = self._free[count]
-        buffer = free.pop() if free else torch.empty(count).numpy()  # torch aligns to cache lines
+        buffer = free.pop() if free else self._take(4 * count).view(torch.float32).numpy()
         view = buffer.reshape(rows, columns)  # lives as long as any tensor that shares its storage
         weakref.finalize(view, free.append, buffer).atexit = False
         return torch.from_numpy(view)
+
+    def _take(self, size: int) -> Tensor:
+        while size > len(self._unused):
+            if self._chunks_used == len(self._chunks):
+                self._chunks.append(anonymous_memory(max(size, self._CHUNK), huge_pages=True))
+            self._unused = self._chunks[self._chunks_used]
+            self._chunks_used += 1
+        taken, self._unused = self._unused[:size], self._unused[size + -size % _CACHE_LINE :]
+        return taken

@@ -63,11 +63,12 @@ class CpuOps(Ops):
         self.native.set_num_threads(take_over_threads())
         self._kernels = self.native.Kernels()
         self._arena = WeightArena()
+        self._tape_chunks: list[Tensor] = []
         self._tape_memory: TapeMemory | None = None
 
     def record(self, run: Callable[[], Result]) -> Callable[[], Result]:
         """Record the kernel calls of `run` without running them. It may do no other work."""
-        memory = self._tape_memory = TapeMemory()
+        memory = self._tape_memory = TapeMemory(self._tape_chunks)
         self._kernels.start_recording()
         try:
             result = run()
