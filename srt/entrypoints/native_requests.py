@@ -4,7 +4,7 @@ import json
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
@@ -22,7 +22,6 @@ from srt.managers.tokenizer_manager import TokenizerManager
 from srt.sampling.grammar import GrammarKind
 from srt.sampling.params import LogprobOptions, SamplingParams
 
-T = TypeVar("T")
 Rid = Annotated[str, Meta(max_length=1024)]
 _Position = Annotated[int, Meta(ge=-1)]
 
@@ -177,7 +176,7 @@ class _Batch:
         self.prompts = [it if isinstance(it, str) else list(it) for it in prompts]
         self.size = len(prompts)
 
-    def each(self, value: T | list[T], field: str) -> list[T]:
+    def each(self, value: object, field: str) -> list[Any]:
         if not isinstance(value, list):
             return [value] * self.size
         if len(value) != self.size:

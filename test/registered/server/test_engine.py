@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 import srt
 from support.ci_register import TEST_DEVICE, register_cpu_ci, run_file
@@ -36,11 +36,6 @@ def engine():
     assert children() == before
     with pytest.raises(RuntimeError, match="shut down"):
         engine.generate("a")
-
-
-@pytest.fixture(scope="module")
-def tokenizer():
-    return AutoTokenizer.from_pretrained(SMALL_MODEL)
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from srt.models.hub import fetch_model
 from support.ci_register import register_cpu_ci, run_file
@@ -32,11 +32,6 @@ def server():
         yield server
         server.assert_no_slot_leaks()
         assert "Traceback" not in server.log()
-
-
-@pytest.fixture(scope="module")
-def tokenizer():
-    return AutoTokenizer.from_pretrained(SMALL_MODEL)
 
 
 def texts(replies):
