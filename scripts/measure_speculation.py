@@ -32,6 +32,8 @@ TARGET, SIBLING = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-
 HEAD = Path(srt.__file__).with_name("heads") / "SmolLM2-1.7B-Instruct-graft"
 PROSE_GROUPS, LONG_GROUPS = ("mt_bench", "qa"), ("summarization", "rag")
 PROSE_ANSWER, LONG_PROMPT, SHORT_ANSWER = 64, 384, 16  # tokens
+# By clients. Whole waves, since a last wave of a few requests would favour speculation.
+REQUESTS = {1: 3, 4: 8, 16: 16}
 # By the number of the built-in prompt whose text is copied.
 EDITS = {8: ("result", "groups"), 9: ("March", "April"), 10: ("Thursday", "Monday")}
 PRECISIONS = ("sym_int8", "sym_int4")
@@ -49,8 +51,8 @@ class Bench:
         useless = _runner("EAGLE", _useless_head(self._scratch / "useless"), slots=8192)
         runners = _lineup(slots=8192) | {"useless head": useless}
         prose, long = self._texts(PROSE_GROUPS), self._texts(LONG_GROUPS)
-        for clients, heat, is_long in product((1, 4, 16), (0, 1.2), (False, True)):
-            texts = islice(long if is_long else prose, clients + 2)
+        for clients, heat, is_long in product(REQUESTS, (0, 1.2), (False, True)):
+            texts = islice(long if is_long else prose, REQUESTS[clients])
             answer = SHORT_ANSWER if is_long else PROSE_ANSWER
             asks = [self._ask(text, answer, heat, LONG_PROMPT) for text in texts]
             laps = _compare(runners, asks, clients)
@@ -97,8 +99,8 @@ class Bench:
 
     def _texts(self, groups: tuple[str, ...]) -> Iterator[str]:
         prompts = [it for it in self._prompts if it.group in groups]
-        if len(prompts) < 56:
-            raise SystemExit(f"This takes 56 prompts of the groups {' and '.join(groups)}.")
+        if len(prompts) < (needed := 2 * sum(REQUESTS.values())):
+            raise SystemExit(f"This takes {needed} prompts of the groups {' and '.join(groups)}.")
         return (it.text for it in pick(prompts, len(prompts)))
 
     def _ask(self, text: str, answer: int, heat: float = 0, longest: int = 4096) -> Ask:
