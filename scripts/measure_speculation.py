@@ -55,7 +55,7 @@ class Bench:
             texts = islice(long if is_long else prose, REQUESTS[clients])
             answer = SHORT_ANSWER if is_long else PROSE_ANSWER
             asks = [self._ask(text, answer, heat, LONG_PROMPT) for text in texts]
-            laps = _compare(runners, asks, clients)
+            check_same_text(laps := race(runners, asks, clients, is_close=True))
             ratios = (
                 f"{it} {laps['plain'].seconds / lap.seconds:.3f}x" for it, lap in laps.items()
             )
@@ -67,10 +67,10 @@ class Bench:
         texts = {it.question_id: it.text.partition("\n\n")[2] for it in read_prompts(BUILT_IN)}
         order = 'Copy the text below exactly, but change "{}" to "{}" wherever it occurs.\n\n'
         asks = [self._ask(order.format(*edit) + texts[it], 160) for it, edit in EDITS.items()]
-        _print_decoding(_compare(_lineup(), asks, 1))
+        _print_decoding(_compare(_lineup(), asks))
 
     def prompts(self) -> None:
-        _print_decoding(_compare(_lineup(), self._some_of_each_group(2), 1))
+        _print_decoding(_compare(_lineup(), self._some_of_each_group(2)))
 
     def sweep(self) -> None:
         runners = {"planner": _runner("EAGLE", HEAD)}
@@ -82,7 +82,7 @@ class Bench:
                 speculative_eagle_topk=topk,
                 speculative_num_draft_tokens=nodes,
             )
-        _print_decoding(_compare(runners, self._some_of_each_group(1), 1))
+        _print_decoding(_compare(runners, self._some_of_each_group(1)))
 
     def precisions(self) -> None:
         runners = {"bfloat16, plain": _runner(None)}
@@ -146,8 +146,8 @@ def _useless_head(folder: Path) -> Path:
     return folder
 
 
-def _compare(runners: dict[str, Runner], asks: list[Ask], clients: int) -> dict[str, Lap]:
-    check_same_text(laps := race(runners, asks, clients))
+def _compare(runners: dict[str, Runner], asks: list[Ask]) -> dict[str, Lap]:
+    check_same_text(laps := race(runners, asks, 1))
     return laps
 
 

@@ -1,18 +1,20 @@
-"""Compares engines on a machine whose speed drifts, by having them take turns, step by step.
+"""Compares engines on a machine whose speed drifts, by having them take short turns.
 
 Each is the server's own scheduler and worker, without HTTP and sockets, and is charged for its own
-steps. One run after another would differ by more than the few percent that are in question.
+turns. One run after another would differ by more than the few percent that are in question.
 """
 
 import hashlib
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from time import perf_counter
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from greenlet import getcurrent, greenlet
 from tokenizers import Tokenizer
 from torch import Tensor
 
@@ -25,9 +27,13 @@ from srt.model_executor.device import Cpu
 from srt.models.config import load_model_config
 from srt.sampling.params import SamplingParams
 from srt.server_args import ServerArgs
+from srt.speculative import assembly
 from srt.speculative.draft_source import find_draft
 
 Ask = tuple[list[int], SamplingParams]
+
+_TURN = 0.05  # seconds; a prompt's pass is longer than the machine's slow spells, so it is split
+_MOST_DECODING_ROWS = 48
 
 
 def level_the_memory() -> None:
@@ -76,21 +82,42 @@ class Lap:
 class Runner:
     def __init__(self, args: ServerArgs) -> None:
         target = load_model_config(args.model_path)
-        self._worker = Worker(WorkerConfig(args, target, find_draft(args, target)))
+        self._waited = self._turn_ends = 0.0
+        with patch.object(assembly, "perf_counter", self._clock):
+            self._worker = Worker(WorkerConfig(args, target, find_draft(args, target)))
+        self._worker.decoder.clock = self._clock
         tokenizer = Tokenizer.from_file(f"{target.folder}/tokenizer.json")
         self._scheduler = Scheduler(args, self._worker.info, tokenizer)
         self._ids = count()
         self._unsent: deque[Ask] = deque()
         self.lap = Lap()
 
-    def start(self, asks: Iterable[Ask], clients: int) -> None:
-        self._unsent, self.lap = deque(asks), Lap()
+    def run(self, asks: Iterable[Ask], clients: int, give_way: Callable[[], object]) -> None:
+        """Each client sends its next request when its last has ended."""
+        self._unsent = deque(asks)
+        ops, started = self._worker.decoder.target.ops, self._clock()
+        linear = ops.linear
+
+        def end_turn() -> None:
+            self.lap.seconds, left = self._clock() - started, perf_counter()
+            give_way()
+            self._waited += perf_counter() - left
+            self._turn_ends = self._clock() + _TURN
+
+        def linear_in_turns(x: Tensor, weight: Any) -> Tensor:
+            if self._clock() > self._turn_ends and len(x) > _MOST_DECODING_ROWS:
+                end_turn()
+            return linear(x, weight)
+
         for _ in range(clients):
             self._send_next()
+        with patch.object(ops, "linear", linear_in_turns):
+            while self._step():
+                end_turn()
 
-    def step(self) -> bool:
+    def _step(self) -> bool:
         """Whether there was anything to do."""
-        started, lap = perf_counter(), self.lap
+        started, lap = self._clock(), self.lap
         if (plan := self._scheduler.plan()) is None:
             return False
         is_decoding = all(lap.answers[work.request_id] for work in plan.assignments)
@@ -102,10 +129,12 @@ class Runner:
                 raise RuntimeError(output.finish.message)
             if output.finish:
                 self._send_next()
-        seconds = perf_counter() - started
-        lap.seconds += seconds
-        lap.decode_seconds += seconds * is_decoding
+        lap.decode_seconds += (self._clock() - started) * is_decoding
         return True
+
+    def _clock(self) -> float:
+        """It stands still in the others' turns, for the planner too."""
+        return perf_counter() - self._waited
 
     def _send_next(self) -> None:
         if self._unsent:
@@ -113,16 +142,21 @@ class Runner:
             self._scheduler.add(GenerateRequest(request_id, *self._unsent.popleft()))
 
 
-def race(runners: dict[str, Runner], asks: Sequence[Ask], clients: int) -> dict[str, Lap]:
-    """Each client sends its next request when its last has ended."""
-    for runner in runners.values():
-        runner.start(asks, clients)
-    running = [*runners.values()]
+@torch.inference_mode()  # which belongs to the thread, and so to all of the runners
+def race(
+    runners: dict[str, Runner], asks: Sequence[Ask], clients: int, is_close: bool = False
+) -> dict[str, Lap]:
+    """Whoever is behind goes next, so that all end at about the same time: in a close race by
+    seconds, else by tokens."""
+    running = {runner: greenlet(runner.run) for runner in runners.values()}
+    give_way = getcurrent().switch
+    for runner in running:
+        runner.lap = Lap()
     while running:
-        # Whoever is behind goes next, so that all do the same work at about the same time.
-        last = min(running, key=lambda it: (it.lap.tokens, it.lap.seconds))
-        if not last.step():
-            running.remove(last)
+        last = min(running, key=lambda it: (0 if is_close else it.lap.tokens, it.lap.seconds))
+        running[last].switch(asks, clients, give_way)
+        if running[last].dead:
+            del running[last]
     return {name: runner.lap for name, runner in runners.items()}
 
 
