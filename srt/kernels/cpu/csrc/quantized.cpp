@@ -13,10 +13,16 @@
 namespace alula {
 namespace {
 
-constexpr int kTileRows = (kRegisters - 6) / 2;
+// With 32 registers, a tile's float sums stay in them beside its integer ones.
+constexpr int kTileRows = kRegisters == 32 ? 8 : 5;
+constexpr int kUnrolledLines = kLanes > 4 ? 16 : 1;  // pays only where `settle` holds the order
 constexpr int64_t kBlockRows = 65 / kTileRows * kTileRows;  // activations that stay in L2
 constexpr int64_t kTaskInputs = 8 << 10;                    // worth handing to another core
 constexpr int kInputLimit = 127;
+
+// Adding a small integer to this float's bits adds it to its value. A span's sum starts from those
+// bits, and so needs no conversion.
+constexpr float kCarrier = 0x1.8p23f;
 
 // Without VNNI, x86 adds pairs of byte products in 16 bits, which codes above 127 could overflow.
 // Those are stored signed, and multiplied in a slower way.
@@ -34,14 +40,16 @@ template <int Span>
 struct Inputs {
   int8_t values[Span];
   float scale;
-  int32_t start;  // cancels the codes' offset
+  float excess;   // -kCarrier * scale, which is exact
+  int32_t start;  // kCarrier's bits, less what the codes' offset will add
   float total;    // of the rounded inputs, for the zeros
 
   void round(const float* from, int offset) {
     BitVec magnitudes = (BitVec)splat(1e-30f);  // compared as integers, so that a NaN wins
     for (int i = 0; i < Span; i += kLanes) magnitudes = max(magnitudes, (BitVec)load(from + i) & 0x7fffffff);
-    const Vec step = (Vec)fold(magnitudes, [](BitVec a, BitVec b) { return max(a, b); }) * (1.f / kInputLimit);
-    const Vec rounder = splat(0x1.8p23f), inverse = splat(1 / step[0]);
+    const float peak = ((Vec)fold(magnitudes, [](BitVec a, BitVec b) { return max(a, b); }))[0];
+    const float step = std::bit_cast<float>(std::bit_cast<uint32_t>(peak / kInputLimit) & ~3u);
+    const Vec rounder = splat(kCarrier), inverse = splat(1 / step);
     BitVec sums{};
     for (int i = 0; i < Span; i += kLanes) {
       const BitVec levels = (BitVec)fma(load(from + i), inverse, rounder) - (BitVec)rounder;
@@ -49,7 +57,8 @@ struct Inputs {
       sums += levels;
     }
     const int16_t sum = fold(sums, [](BitVec a, BitVec b) { return a + b; })[0];
-    scale = step[0], start = -offset * sum, total = scale * sum;
+    scale = step, excess = -kCarrier * step, total = step * sum;
+    start = std::bit_cast<int32_t>(kCarrier) - offset * sum;
   }
 };
 
@@ -67,12 +76,14 @@ inline IntVec add_products(IntVec sum, IntVec codes, IntVec inputs) {
   return add_quad_products(sum, codes, inputs);
 }
 
-// sums[Rows][kPanelWidth] = x * panel, with x laid out as [spans, Rows].
+// results[Rows][kPanelWidth] = x * panel, with x laid out as [spans, Rows].
 template <int Bits, int Span, int Rows>
 __attribute__((noinline)) void multiply_tile(const Inputs<Span>* x, const uint8_t* panel, int64_t groups,
-                                             const Format format, Prefetch prefetch, Vec (*sums)[2]) {
+                                             const Format format, Prefetch prefetch, Vec (*results)[2]) {
   constexpr int kLine = line_bytes(Bits), kHalves = kPanelWidth * sizeof(Float16);
-  std::fill_n(sums[0], 2 * Rows, Vec{});
+  Vec sums[Rows][2];
+#pragma GCC unroll 16
+  for (int row = 0; row < Rows; ++row) sums[row][0] = sums[row][1] = Vec{};
   for (; groups > 0; --groups) {
     const auto* scales = (const Float16*)panel;
     prefetch.fetch<kHalves>(panel), panel += kHalves;
@@ -82,7 +93,7 @@ __attribute__((noinline)) void multiply_tile(const Inputs<Span>* x, const uint8_
       IntVec low[Rows], high[Rows];
 #pragma GCC unroll 16
       for (int row = 0; row < Rows; ++row) low[row] = high[row] = IntVec{} + (sums_in_halves(Bits) ? 0 : x[row].start);
-#pragma GCC unroll 1
+#pragma GCC unroll kUnrolledLines
       for (int input = 0; input < Span; input += 4, panel += kLine) {
         prefetch.fetch<kLine>(panel);
         const auto [first, second] = load_line<Bits>(panel);
@@ -91,6 +102,7 @@ __attribute__((noinline)) void multiply_tile(const Inputs<Span>* x, const uint8_
           const IntVec inputs = IntVec{} + load_as<int32_t>(x[row].values + input);
           low[row] = add_products<Bits>(low[row], first, inputs);
           high[row] = add_products<Bits>(high[row], second, inputs);
+          settle(low[row], high[row]);
         }
       }
 
@@ -99,7 +111,7 @@ __attribute__((noinline)) void multiply_tile(const Inputs<Span>* x, const uint8_
       for (int row = 0; row < Rows; ++row) {
         const auto add = [&](Vec& sum, IntVec products, Vec steps) {
           if (sums_in_halves(Bits)) products = join_halves(products) + x[row].start;
-          sum = fma(__builtin_convertvector(products, Vec), steps * x[row].scale, sum);
+          sum = fma(fma((Vec)products, splat(x[row].scale), splat(x[row].excess)), steps, sum);
         };
         add(sums[row][0], low[row], low_scales), add(sums[row][1], high[row], high_scales);
       }
@@ -112,6 +124,8 @@ __attribute__((noinline)) void multiply_tile(const Inputs<Span>* x, const uint8_
       }
     }
   }
+#pragma GCC unroll 16
+  for (int row = 0; row < Rows; ++row) results[row][0] = sums[row][0], results[row][1] = sums[row][1];
 }
 
 // The inputs of a span's columns, in place if they lie side by side, and else in `spare`.

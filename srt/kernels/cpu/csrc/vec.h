@@ -190,6 +190,13 @@ constexpr bool kHasQuadProducts = false;
 inline IntVec add_quad_products(IntVec sum, IntVec a, IntVec b) { return sum + join_halves(pair_products(a, b)); }
 #endif
 
+// Has both sums finished here. GCC would take all of a tile's products first, and spill them.
+inline void settle([[maybe_unused]] IntVec& a, [[maybe_unused]] IntVec& b) {
+#if defined(__AVX2__)
+  asm volatile("" : "+v"(a), "+v"(b));
+#endif
+}
+
 // Some CPUs multiply two bfloat16 pairs a lane in the time of one float.
 #if defined(__AVX512BF16__)
 constexpr bool kHasPairProducts = true;
