@@ -88,8 +88,9 @@ def random_tensor(rng: Random, *shape: int) -> Tensor:
 
 
 def move_layout(layout: TreeLayout, device: torch.device) -> TreeLayout:
-    fields: dict[str, Any] = vars(layout)
-    return replace(layout, **{n: v.to(device) for n, v in fields.items() if torch.is_tensor(v)})
+    tensors = {name: value for name, value in vars(layout).items() if torch.is_tensor(value)}
+    moved: dict[str, Any] = {name: tensor.to(device) for name, tensor in tensors.items()}
+    return replace(layout, **moved)
 
 
 def _random_layout(

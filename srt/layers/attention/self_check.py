@@ -14,6 +14,7 @@ from torch import Tensor
 
 from srt.errors import LaunchError
 from srt.kernels.layout import PADDING_SLOT
+from srt.kernels.quantizers import SCHEMES
 from srt.kernels.reference import Ops
 from srt.layers.attention.base import AttentionBackend
 from srt.layers.attention.random_batch import (
@@ -66,6 +67,7 @@ class SelfCheck:
         self._heads = heads
         self._batches = _THOROUGH_BATCHES if thorough else [_SHORT_BATCH]
         self._row_counts = (1, 12, 70) if thorough else (5,)
+        self._schemes = list(SCHEMES) if thorough else ["asym_int4"]
         self._width = 576 if thorough else 192
         self._reference = TorchNativeBackend(_HOST, torch.float32, deterministic=False)
         self._reference_ops = Ops(_HOST, torch.float32)  # torch_native's may be ipex's
@@ -73,6 +75,7 @@ class SelfCheck:
         self.kernels: dict[str, Callable[[], float]] = {
             "embed": self._embed,
             "linear": lambda: max(map(self._linear, self._row_counts)),
+            "low_bit_linear": lambda: max(map(self._low_bit_linear, self._row_counts)),
             "add_rms_norm": lambda: max(map(self._add_rms_norm, self._row_counts)),
             "silu_mul": lambda: max(map(self._silu_mul, self._row_counts)),
             "rope_store": lambda: max(map(self._rope_store, self._batches)),
@@ -90,6 +93,17 @@ class SelfCheck:
         x, weight = self._activations(rows, self._width), self._weight()
         actual = self._ops.linear(x, self._ops.pack_weight(weight))
         return row_error(actual, self._reference_ops.linear(_wide(x), _wide(weight)))
+
+    def _low_bit_linear(self, rows: int) -> float:
+        # Inputs that lose nothing where a kernel rounds them to int8.
+        x = (40 * random_tensor(self._rng, rows, self._width)).round().clamp(-127, 127) / 64
+        x[:, ::32] = 127 / 64
+        on_device, errors = x.to(self._ops.device, self._ops.activation_dtype), []
+        for scheme in self._schemes:
+            weight = self._ops.quantize(self._weight(), scheme)
+            actual = self._ops.linear(on_device, self._ops.pack_weight(weight))
+            errors.append(row_error(actual, x @ weight.dequantize().T))
+        return max(errors)
 
     def _add_rms_norm(self, rows: int) -> float:
         x, residual = self._activations(rows, self._width), self._activations(rows, self._width)
