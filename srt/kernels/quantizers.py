@@ -1,7 +1,8 @@
 """Rounding a matrix to few bits, in plain PyTorch. cpu/csrc/quantizers.cpp does the same, faster.
 
 At 4 bits, each group tries several grids, fits its scale (and zero) to the codes by least
-squares, and keeps the grid with the least error.
+squares, and keeps the grid with the least error. An error counts for more in a large weight, and
+in a column whose input is known to be large.
 """
 
 from typing import NamedTuple
@@ -31,6 +32,8 @@ SCHEMES = {
 
 # The grids tried: this many steps, more or fewer, between the ends of a group's range.
 _STRETCHES = [step / 8 for step in range(-8, 9)]
+_LEAST_IMPORTANCE = 0.4  # a zero weight's; the group's largest has 1 more
+_LEAST_SPREAD = 0.1  # below this, all codes are the same and no line can be fitted
 _TINY = 1e-30
 
 
@@ -40,19 +43,26 @@ def scheme_named(name: str) -> Scheme:
     return SCHEMES[name]
 
 
-def quantize(weight: Tensor, quantization: str) -> QuantizedMatrix:
-    """Works on the weight's device, in several float32 copies of it. The result is on the host."""
+def quantize(
+    weight: Tensor, quantization: str, importance: Tensor | None = None
+) -> QuantizedMatrix:
+    """Works on the weight's device, in several float32 copies of it. The result is on the host.
+
+    importance: float32 [inputs], each from 1 to a few hundred: what an error in its column costs
+    """
     bits, size, has_zeros = scheme_named(quantization)
     inputs = weight.shape[1]
     groups = F.pad(weight.float(), (0, -inputs % size)).unflatten(1, (-1, size))
+    importance = torch.ones(inputs) if importance is None else importance
+    importance = F.pad(importance.to(weight.device), (0, -inputs % size)).view(-1, size)
     zeros = None
     if bits == 8:
         steps = groups.abs().amax(-1, keepdim=True) / 127
         scales = (steps * (1 + 2**-10) + 2**-25).half()  # float16 must not round it down
     elif has_zeros:
-        scales, zeros = _fit_scales_and_zeros(groups)
+        scales, zeros = _fit_scales_and_zeros(groups, importance * _prominence(groups))
     else:
-        scales = _fit_scales(groups)
+        scales = _fit_scales(groups, importance * _prominence(groups))
     steps = torch.where(scales == 0, 0, groups / scales)
     codes = (steps + (1 << bits - 1 if zeros is None else zeros)).round().clamp(0, (1 << bits) - 1)
     return QuantizedMatrix(
@@ -68,32 +78,42 @@ def _total(x: Tensor) -> Tensor:
     return x.sum(-1, keepdim=True)
 
 
-def _fit_scales(groups: Tensor) -> Tensor:
+def _prominence(groups: Tensor) -> Tensor:
+    magnitudes = groups.abs()
+    return magnitudes / magnitudes.amax(-1, keepdim=True).clamp(min=_TINY) + _LEAST_IMPORTANCE
+
+
+def _fit_scales(groups: Tensor, importance: Tensor) -> Tensor:
     # Levels run from -8 to 7, so the scale takes the sign that puts the extreme weight at -8.
     extreme = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
     shares = torch.where(extreme == 0, 0, groups / extreme)
     best, scales = torch.zeros_like(extreme), extreme / -8
     for stretch in _STRETCHES:
         levels = (shares * -(8 + stretch)).round().clamp(-8, 7)
-        product = _total(groups * levels)
-        fitted = product / _total(levels.square()).clamp(min=_TINY)
+        weighted = levels * importance
+        product = _total(groups * weighted)
+        fitted = product / _total(levels * weighted).clamp(min=_TINY)
         explained = fitted * product
         best, scales = best.maximum(explained), torch.where(explained > best, fitted, scales)
     return scales.half()
 
 
-def _fit_scales_and_zeros(groups: Tensor) -> tuple[Tensor, Tensor]:
+def _fit_scales_and_zeros(groups: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
     low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True)
     width = (high.clamp(min=0) - low).clamp(min=_TINY)
-    shares, mean = (groups - low) / width - 0.5, groups.mean(-1, keepdim=True)
+    shares = (groups - low) / width - 0.5
+    mass = _total(importance)
+    mean = _total(groups * importance) / mass
     best, scales, zeros = torch.zeros_like(low), width / 15, -low / width * 15
     for stretch in _STRETCHES:
         levels = (shares * (15 + stretch) + 7.5).round().clamp(0, 15)
-        middle = levels.mean(-1, keepdim=True)
-        product = _total((groups - mean) * levels)
-        fitted = product / _total((levels - middle).square()).clamp(min=_TINY)
+        weighted = levels * importance
+        middle = _total(weighted) / mass
+        product, spread = _total((groups - mean) * weighted), _total((levels - middle) * weighted)
+        fitted = product / spread
         zero, explained = middle - mean / fitted, fitted * product
-        better = (explained > best) & ((zero - 8).abs() < 16)  # float16 would blur a far zero
+        near = (zero - 8).abs() < 16  # float16 would blur a far zero
+        better = (spread > _LEAST_SPREAD) & (explained > best) & near
         best, scales = torch.where(better, explained, best), torch.where(better, fitted, scales)
         zeros = torch.where(better, zero, zeros)
     return scales.half(), zeros.half()

@@ -4,7 +4,8 @@ Activations are contiguous and have `activation_dtype`. Sums inside an op are ta
 """
 
 from collections.abc import Iterator
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -30,24 +31,35 @@ class Ops:
         self.dtype = dtype  # of weights and KV
         self.activation_dtype = dtype
 
-    def pack_weight(self, weight: HostMatrix, quantization: str | None = None) -> Weight:
+    def for_passing_weights(self) -> Self:
+        """A copy of these ops, for weights whose memory must be freed when they are dropped."""
+        return copy(self)
+
+    def pack_weight(
+        self, weight: HostMatrix, quantization: str | None = None, importance: Tensor | None = None
+    ) -> Weight:
         """Copy a host matrix [outputs, inputs] into the form that `linear` and `embed` read.
 
         quantization: a key of quantizers.SCHEMES. A quantized matrix stays as it is.
+        importance: as for quantizers.quantize
         """
         if isinstance(weight, Tensor) and quantization is None:
             return weight.to(self.device, self.dtype, copy=True).contiguous()
-        return LowBitWeight.of(self._quantized_slabs(weight, quantization), self.device)
+        return LowBitWeight.of(self._quantized_slabs(weight, quantization, importance), self.device)
 
-    def quantize(self, weight: Tensor, quantization: str) -> QuantizedMatrix:
-        return quantize(weight.to(self.device), quantization)
+    def quantize(
+        self, weight: Tensor, quantization: str, importance: Tensor | None = None
+    ) -> QuantizedMatrix:
+        return quantize(weight.to(self.device), quantization, importance)
 
     def _quantized_slabs(
-        self, weight: HostMatrix, quantization: str | None
+        self, weight: HostMatrix, quantization: str | None, importance: Tensor | None
     ) -> Iterator[QuantizedMatrix]:
         for rows in row_slabs(*weight.shape):
             slab = weight[rows]
-            yield self.quantize(slab, str(quantization)) if isinstance(slab, Tensor) else slab
+            if isinstance(slab, Tensor):
+                slab = self.quantize(slab, str(quantization), importance)
+            yield slab
 
     def embed(self, token_ids: Tensor, weight: Weight) -> Tensor:
         if isinstance(weight, LowBitWeight):

@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from functools import partial
 from time import monotonic
 
 from torch import Tensor
 
 from srt.layers.attention.base import AttentionBackend
+from srt.models.calibration import layer_builder
 from srt.models.checkpoint import Checkpoint
 from srt.models.config import ModelConfig
 from srt.models.decoder_layer import Layer, Parts, Stream, Updates
@@ -49,15 +51,21 @@ class Llama:
         checkpoint = Checkpoint.of(config)
         self._load_tables(checkpoint, most_tokens)  # the largest tensors, while memory is empty
         windows = config.windows or (None,) * config.num_layers
-        self.layers = [
-            Layer(
+
+        def make_layer(index: int, parts: Parts, source: Checkpoint) -> Layer:
+            return Layer(
                 parts,
-                checkpoint.take,
+                source.take,
                 f"model.layers.{index}",
                 (updates or {}).get(index),
-                take_matrix=checkpoint.take_matrix,
+                take_matrix=source.take_matrix,
                 window=windows[index],
             )
+
+        embedded_tokens = min(most_tokens or config.vocab_size, config.vocab_size)
+        build = layer_builder(parts, checkpoint, self.embed, embedded_tokens)
+        self.layers = [
+            build(partial(make_layer, index))
             for index in _layers_with_progress(config, quantization)
         ]
         self._final_gain = parts.gain(checkpoint.take, "model.norm")

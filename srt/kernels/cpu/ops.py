@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from functools import cache
 from math import ceil
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -66,6 +67,11 @@ class CpuOps(Ops):
         self._tape_chunks: list[Tensor] = []
         self._tape_memory: TapeMemory | None = None
 
+    def for_passing_weights(self) -> Self:
+        ops = copy(self)
+        ops._arena = WeightArena()  # which frees nothing while any of its weights lives
+        return ops
+
     def record(self, run: Callable[[], Result]) -> Callable[[], Result]:
         """Record the kernel calls of `run` without running them. It may do no other work."""
         memory = self._tape_memory = TapeMemory(self._tape_chunks)
@@ -83,7 +89,7 @@ class CpuOps(Ops):
         return replay
 
     def pack_weight(
-        self, weight: HostMatrix, quantization: str | None = None
+        self, weight: HostMatrix, quantization: str | None = None, importance: Tensor | None = None
     ) -> PackedWeight | QuantizedWeight:
         if isinstance(weight, QuantizedMatrix):
             format = self.native.Format(weight.bits, weight.group_size, weight.zeros is not None)
@@ -97,21 +103,32 @@ class CpuOps(Ops):
 
         outputs, inputs = weight.shape
         panels = unfilled = self._arena.allocate(format.panels_shape(outputs, columns), torch.uint8)
-        for slab in self._quantized_slabs(weight, quantization):
+        for slab in self._quantized_slabs(weight, quantization, importance):
             count = format.panels_shape(*slab.codes.shape)[0]
             _call(self._kernels.pack_codes, format, *slab.stored_parts(), unfilled[:count])
             unfilled = unfilled[count:]
         order = None if order is None else order.clone(memory_format=torch.contiguous_format)
         return QuantizedWeight(panels, outputs, inputs, format, order)
 
-    def quantize(self, weight: Tensor, quantization: str) -> QuantizedMatrix:
+    def quantize(
+        self, weight: Tensor, quantization: str, importance: Tensor | None = None
+    ) -> QuantizedMatrix:
         bits, size, has_zeros = scheme_named(quantization)
         outputs, inputs = weight.shape
         scales = torch.empty(outputs, ceil(inputs / size), dtype=torch.float16)
         zeros = torch.empty_like(scales) if has_zeros else None
         codes = torch.empty(outputs, scales.shape[1] * size, dtype=torch.uint8)
         source = (weight if weight.itemsize in (2, 4) else weight.float()).contiguous()
-        _call(self._kernels.quantize, source, self._format_of(quantization), codes, scales, zeros)
+        importance = torch.ones(inputs) if importance is None else importance
+        _call(
+            self._kernels.quantize,
+            source,
+            importance,
+            self._format_of(quantization),
+            codes,
+            scales,
+            zeros,
+        )
         return QuantizedMatrix(codes[:, :inputs], scales, zeros, bits, size)
 
     def _format_of(self, quantization: str) -> Any:

@@ -94,6 +94,22 @@ def test_the_search_finds_grids_as_good_as_the_reference(isa, scheme):
     assert (found <= 1.01 * expected + 1e-3 * table.norm(dim=1)).all()
 
 
+@pytest.mark.parametrize("scheme", ["sym_int4", "asym_int4"])
+def test_important_columns_are_rounded_more_closely(isa, scheme):
+    table, importance = normal(70, 333), torch.ones(333)
+    importance[5::32] = 200
+    plain, native, reference = (
+        (matrix.dequantize() - table)[:, 5::32].norm().item()
+        for matrix in (
+            quantize(table, scheme),
+            cpu_ops(isa).quantize(table, scheme, importance),
+            quantize(table, scheme, importance),
+        )
+    )
+    assert native == pytest.approx(reference, rel=0.05)
+    assert native < 0.6 * plain
+
+
 @every_scheme
 def test_slabs_join_up(isa, scheme, monkeypatch):
     ops, table = cpu_ops(isa), normal(101, 96)

@@ -209,13 +209,14 @@ void bind(nb::module_& module) {
     self.run(embed, ids, weight, matrix(out, ids.size(), inputs, "out"));
   });
 
-  kernels.def("quantize", [](Kernels& self, Array source, const Format& format, Array codes, Array scales,
-                             std::optional<Array> zeros) {
+  kernels.def("quantize", [](Kernels& self, Array source, Array importance, const Format& format, Array codes,
+                             Array scales, std::optional<Array> zeros) {
     check_shape(source, {kAny, kAny}, "source");
     require(format.group_size <= 64 && (format.bits == 4 || !format.has_zeros), "there is no quantizer for this format");
     const int64_t outputs = source.shape(0), inputs = source.shape(1), groups = quantized_shape(format, outputs, inputs)[1];
-    self.run(quantize, source.data(), element_of(source), outputs, inputs, format,
-             codes_of(codes, scales, zeros, format, outputs, groups));
+    const FloatMatrix from{source.data(), element_of(source), outputs, inputs,
+                           data_of<float>(importance, {inputs}, "importance")};
+    self.run(quantize, from, format, codes_of(codes, scales, zeros, format, outputs, groups));
   });
 
   kernels.def("pack_codes", [](Kernels& self, const Format& format, Array codes, Array scales, std::optional<Array> zeros,

@@ -62,6 +62,14 @@ struct Format {
   int64_t group_bytes() const { return header_bytes() + kPanelWidth * group_size / (bits == 4 ? 2 : 1); }
 };
 
+// A matrix that is to be quantized.
+struct FloatMatrix {
+  const void* values;  // [outputs, inputs]
+  Element element;
+  int64_t outputs, inputs;
+  const float* importance;  // [inputs]
+};
+
 // The parts of a QuantizedMatrix (../../quantized.py), padded to whole groups.
 struct Codes {
   uint8_t* codes;
@@ -102,7 +110,7 @@ void pack(const void* source, const PackedWeight& weight);
 void linear(Matrix x, const PackedWeight& weight, Matrix out);
 void embed(Indices token_ids, const PackedWeight& weight, Matrix out);
 
-void quantize(const void* source, Element element, int64_t outputs, int64_t inputs, Format format, const Codes& out);
+void quantize(const FloatMatrix& source, Format format, const Codes& out);
 void pack_codes(const Codes& source, const QuantizedWeight& weight);
 void quantized_linear(Matrix x, const QuantizedWeight& weight, Matrix out);
 void quantized_embed(Indices token_ids, const QuantizedWeight& weight, Matrix out);
