@@ -30,7 +30,8 @@ function speed(answer) {
   if (answer.measuredSpeedup) {
     return [headline(`${answer.measuredSpeedup.toFixed(1)}×`, " measured"), ...lines];
   }
-  return speedup ? [headline(`${speedup.toFixed(1)}×`, " estimated"), ...lines] : lines;
+  if (!speedup) return [...lines, note("Only a planned tree has an estimate")];
+  return [headline(`${speedup.toFixed(1)}×`, " estimated"), ...lines];
 }
 
 /** For each depth, the share of rounds that drafted so deep, and of those that accepted so deep. */

@@ -44,6 +44,7 @@ export function drawTree(container, { nodes, path }, context) {
   const size = { width: zoom * width, height: zoom * height, viewBox: `0 0 ${width} ${height}` };
   const attributes = { ...size, role: "img", "aria-label": description };
   container.replaceChildren(svg("svg", attributes, ...edges, ...shapes));
+  container.scrollTop = zoom * boxes[0].y - container.clientHeight / 2; // a tall tree scrolls
 }
 
 /** Positions the boxes at the largest zoom that takes no more lines than the smallest does. */
