@@ -6,7 +6,8 @@ from tokenizers import Tokenizer
 from srt.chat.formats import HERMES, LLAMA3, Thinking
 from srt.chat.grammars import Calling, ReplyGrammar, Tool
 from srt.models.hub import fetch_model
-from srt.sampling.grammar import GrammarError, new_matcher, read_vocabulary, translate
+from srt.sampling.constraint import Constraint, Matchers
+from srt.sampling.grammar import GrammarError, translate
 from support.ci_register import register_cpu_ci, run_file
 from support.server import SMALL_MODEL
 
@@ -31,17 +32,17 @@ def language(request):
         getattr(tokenizer, request.param)(MARKERS)
     added = {token.content: i for i, token in tokenizer.get_added_tokens_decoder().items()}
     end = added["<|im_end|>"]
-    vocabulary = read_vocabulary(tokenizer.to_str(), 0, end)
+    matchers = Matchers(tokenizer.to_str(), tokenizer.get_vocab_size())
 
     def language(form, calling, thinking=Thinking.NO, schema=None):
         grammar = translate("lark", ReplyGrammar(form, added).write(thinking, calling, schema))
 
         def holds(text):
-            matcher = new_matcher(vocabulary, grammar)
+            constraint = Constraint(matchers, grammar, stop_ids=[end], answer=[])
             for token in [*tokenizer.encode(text).ids, end]:
-                if not matcher.compute_bitmask()[token // 8] >> token % 8 & 1:
+                if not constraint.allowed()[token]:
                     return False
-                matcher.consume_token(token)
+                constraint.advance(token)
             return True
 
         return holds
