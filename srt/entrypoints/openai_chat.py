@@ -25,7 +25,7 @@ from srt.errors import RequestError
 from srt.managers.prompts import PromptEncoder
 from srt.managers.sampling_options import FieldNames
 from srt.managers.tokenizer_manager import TokenizerManager
-from srt.sampling.params import LogprobOptions
+from srt.sampling.params import LogprobOptions, SamplingParams
 
 
 @dataclass(frozen=True)
@@ -53,18 +53,24 @@ async def submit_chat(manager: TokenizerManager, given: dict[str, Any]) -> Reply
     generations = manager.submit_all(
         [plan.prompt_ids],
         options,
-        msgspec.structs.replace(manager.model.chat_defaults, max_new_tokens=manager.max_tokens),
+        chat_defaults(manager, body.continue_final_message),
         FieldNames("messages", body.max_tokens_field(), "min_tokens", "top_logprobs"),
         hints,
         n=body.n,
         logprobs=LogprobOptions(top=body.top_logprobs) if body.logprobs else None,
         grammar=await manager.compile_grammar(*plan.structure) if plan.structure else None,
-        rid=body.rid,
+        rid=body.rid or ChatChoice.new_id(),
     )
     thinking = plan.thinking if body.separate_reasoning else Thinking.NO
     form, names = encoder.template.tool_format, {tool.name for tool in plan.calling.tools}
     choices = [ChatChoice(it, encoder, ReplyParser(thinking, form, names)) for it in generations]
     return Reply(manager.args, body, choices)
+
+
+def chat_defaults(manager: TokenizerManager, is_prefilled: bool) -> SamplingParams:
+    return msgspec.structs.replace(
+        manager.model.chat_defaults, max_new_tokens=manager.max_tokens, starts_text=not is_prefilled
+    )
 
 
 def _plan(manager: TokenizerManager, given: dict[str, Any]) -> ChatPlan:

@@ -40,7 +40,7 @@ async def submit_completion(manager: TokenizerManager, given: dict[str, Any]) ->
         n=body.n,
         logprobs=_logprob_options(body, sum(map(len, prompt_ids))),
         grammar=await manager.compile_grammar(*structure) if structure else None,
-        rid=body.rid,
+        rid=body.rid or _TextChoice.new_id(),
     )
     choices = [
         _TextChoice(generation, manager.model.encoder, body, prompts[index // body.n])

@@ -26,6 +26,10 @@ class Choice(ABC):
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
 
+    @classmethod
+    def new_id(cls) -> str:
+        return f"{cls.id_prefix}-{uuid.uuid4().hex}"
+
     @abstractmethod
     def whole(self) -> Json: ...
 
@@ -49,7 +53,7 @@ class Reply:
         self._interval = args.stream_interval
         kind = choices[0]
         self._header = {
-            "id": body.rid or f"{kind.id_prefix}-{uuid.uuid4().hex}",
+            "id": kind.generation.rid,
             "object": kind.chunk_object if body.stream else kind.whole_object,
             "created": int(time.time()),
             "model": args.served_model_name,

@@ -17,6 +17,8 @@ class Answer:
         self._text = ""  # decoded and not yet taken
         self._characters_taken = 0
         self._offsets: list[int] = []
+        if not sampling.starts_text:
+            detokenizer.begin_mid_text()
 
     def extend(self, token_ids: list[int]) -> list[int]:
         """Adds tokens up to the one that ends the answer, and returns those that it added."""

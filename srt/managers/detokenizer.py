@@ -25,6 +25,11 @@ class Detokenizer:
         self._context_length = 0
         self._characters_out = 0  # of the window's text
 
+    def begin_mid_text(self) -> None:
+        """Call before the first token, so that it keeps its space."""
+        self._window = self._tokenizer.encode("a", add_special_tokens=False).ids
+        self._context_length, self._characters_out = len(self._window), len(self._decode())
+
     def push(self, token_id: int) -> str:
         """The whole characters that this token adds."""
         # A model with a padded vocabulary can produce ids that have no text.

@@ -24,7 +24,7 @@ class Generation:
         self, request_id: int, prompt_tokens: int, has_prediction: bool, rid: str | None = None
     ) -> None:
         self.request_id = request_id
-        self.rid = rid  # the client's own name for it
+        self.rid = rid  # the id in its reply
         self.prompt_tokens = prompt_tokens
         self.has_prediction = has_prediction
         self.started = self.updated = time.monotonic()

@@ -46,11 +46,12 @@ def start_loading(args: ServerArgs, children: Children) -> ServedModel:
         tokenizer_folder, args.trust_remote_code, args.chat_template, args.tool_call_parser
     )
     end_ids = (*target.eos_token_ids, encoder.eos_token_id)
+    defaults = _model_defaults(folder) if args.sampling_defaults == "model" else SamplingParams()
     return ServedModel(
         encoder,
         target.vocab_size,
         frozenset(i for i in end_ids if i is not None and 0 <= i < target.vocab_size),
-        _model_defaults(folder) if args.sampling_defaults == "model" else SamplingParams(),
+        msgspec.structs.replace(defaults, starts_text=True),
         target,
     )
 

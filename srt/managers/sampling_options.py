@@ -1,6 +1,7 @@
 """Sampling options as a client gives them: their ranges, and how they become SamplingParams."""
 
 import random
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Annotated
@@ -134,6 +135,7 @@ class OptionResolver:
             stop_token_ids=tuple(sorted({*options.stop_token_ids, *end_ids})),
             no_stop_trim=options.no_stop_trim,
             skip_special_tokens=options.skip_special_tokens,
+            starts_text=defaults.starts_text and grammar is None,  # which accounts for every space
             grammar=grammar,
             logprobs=logprobs,
             trace=hints.trace,
@@ -198,8 +200,13 @@ def check_batch_size(
     hints: Hints,
     grammar: str | None,
     logprobs: LogprobOptions | None,
+    totals: Counter[str] | None = None,
 ) -> None:
-    """A small request must not multiply into gigabytes."""
+    """A small request must not multiply into gigabytes.
+
+    totals: carried from call to call, for a request that is submitted in parts
+    """
+    totals = Counter() if totals is None else totals
     answers = n * len(prompts)
     ids = {
         "logit_bias": len(options.logit_bias),
@@ -216,10 +223,9 @@ def check_batch_size(
         (names.prompt, copied_grammar, _MOST_COPIED_CHARACTERS, "characters of grammar"),
         (names.prompt, scored, _MOST_PROMPT_LOGPROBS, "prompt logprobs"),
     ):
-        if size > most:
-            raise RequestError(
-                field, f"makes {size} {things} over {answers} answers; the limit is {most}"
-            )
+        totals[things] += size
+        if totals[things] > most:
+            raise RequestError(field, f"makes more than {most} {things} over all the answers")
 
 
 def _check_may_end(options: SamplingOptions, names: FieldNames) -> None:

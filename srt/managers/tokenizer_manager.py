@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from typing import NoReturn, Self
 
@@ -181,14 +181,16 @@ class TokenizerManager:
         grammar: str | None = None,
         logprobs: LogprobOptions | None = None,
         rid: str | None = None,
+        totals: Counter[str] | None = None,
     ) -> list[Generation]:
         """Queue `n` answers to each prompt in turn, or none. Answer i has the seed plus i.
 
         grammar: from `compile_grammar`
+        totals: as in `check_batch_size`
         """
         self.check_running()
         self.check_room(n * len(prompts))
-        check_batch_size(prompts, n, options, names, hints, grammar, logprobs)
+        check_batch_size(prompts, n, options, names, hints, grammar, logprobs, totals)
         resolve = self._resolver.resolve
         resolved = [
             resolve(it, options, defaults, names, hints, grammar, logprobs) for it in prompts

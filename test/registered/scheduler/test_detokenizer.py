@@ -6,7 +6,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from srt.managers.answer import Answer
 from srt.managers.detokenizer import Detokenizer, special_token_ids
+from srt.sampling.params import SamplingParams
 from support.ci_register import register_cpu_ci, run_file
 from support.toy_tokenizers import END, STRADDLING, byte_level, sentencepiece
 
@@ -47,6 +49,18 @@ def test_byte_level_even_with_invalid_bytes(token_ids, skip):
 def test_sentencepiece_keeps_its_spaces(token_ids, skip):
     expected = SENTENCEPIECE.decode(token_ids, skip_special_tokens=skip)
     assert "".join(stream(SENTENCEPIECE, token_ids, skip)) == expected
+
+
+@given(token_lists([*CHARACTERS, [END], [257], [258], [259]]), st.booleans())
+@example([258], False)
+@example([258], True)
+def test_an_answer_that_continues_its_prompt_keeps_its_first_space(token_ids, starts_text):
+    sampling = SamplingParams(max_new_tokens=999, starts_text=starts_text)
+    answer = Answer(sampling, Detokenizer(SENTENCEPIECE, special_token_ids(SENTENCEPIECE)))
+    answer.extend(token_ids)
+    prompt = [] if starts_text else [258]
+    text = SENTENCEPIECE.decode(prompt) + answer.take_text()
+    assert text == SENTENCEPIECE.decode(prompt + token_ids)
 
 
 def test_a_character_comes_out_with_the_token_that_completes_it():

@@ -1,5 +1,7 @@
 """Requests for logprobs, grammars and batches that are refused before they reach the scheduler."""
 
+from collections import Counter
+
 import pytest
 
 from srt.errors import RequestError
@@ -19,12 +21,12 @@ NAMES = FieldNames("text")
 CONTEXT = 100
 
 
-def resolve(length=10, grammar=None, logprobs=None, **options):
+def resolve(length=10, grammar=None, logprobs=None, defaults=None, **options):
     resolver = OptionResolver(1000, frozenset({0}), CONTEXT, 4096, random_seed=0)
     return resolver.resolve(
         [1] * length,
         SamplingOptions(**options),
-        SamplingParams(),
+        defaults or SamplingParams(),
         NAMES,
         Hints(),
         grammar,
@@ -52,6 +54,13 @@ def test_a_refusal_names_its_field(settings, field):
     assert refusal.value.field == field
 
 
+def test_a_grammar_keeps_the_first_space_of_a_chats_reply():
+    chat = SamplingParams(starts_text=True)
+    assert resolve(defaults=chat).starts_text
+    assert not resolve(defaults=chat, grammar="any").starts_text
+    assert not resolve().starts_text
+
+
 def test_a_prompt_that_fills_the_context_can_be_scored():
     assert resolve(CONTEXT, max_new_tokens=0).max_new_tokens == 0
 
@@ -70,6 +79,14 @@ def test_what_a_batch_multiplies_is_bounded(options, grammar, logprobs, cause):
     check_batch_size(prompts, 1, options, NAMES, Hints(), grammar, logprobs)
     with pytest.raises(RequestError, match=cause):
         check_batch_size(prompts, 128, options, NAMES, Hints(), grammar, logprobs)
+
+    totals = Counter()
+    for _ in range(128):
+        try:
+            check_batch_size(prompts, 1, options, NAMES, Hints(), grammar, logprobs, totals)
+        except RequestError:
+            return
+    pytest.fail("The same answers passed when they came in parts.")
 
 
 if __name__ == "__main__":

@@ -178,6 +178,14 @@ def test_a_client_that_leaves_aborts_all_its_answers(server, stream):
     assert server.state()["round_tokens"] - before < 500
 
 
+@pytest.mark.parametrize(("ask", "prompt"), [(complete, "a"), (chat, user("a"))])
+def test_a_stream_is_aborted_by_the_id_that_it_was_given(server, ask, prompt):
+    chunks = ask(server, prompt, n=2, max_tokens=400, stream=True, extra_body={"ignore_eos": True})
+    assert server.request("/abort_request", {"rid": next(chunks).id}) == (200, "")
+    reasons = [chunk.choices[0].finish_reason for chunk in chunks]
+    assert [*filter(None, reasons)] == ["abort"] * 2
+
+
 def test_a_prefilled_answer_is_continued(server, tokenizer):
     messages = [*user("Name a colour."), {"role": "assistant", "content": "My favourite is"}]
     reply = chat(server, messages, max_tokens=4, extra_body={"continue_final_message": True})
