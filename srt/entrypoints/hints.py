@@ -10,10 +10,15 @@ from srt.errors import RequestError
 from srt.managers.sampling_options import Hints
 from srt.managers.tokenizer_manager import TokenizerManager
 
+_Salt = Annotated[str, msgspec.Meta(max_length=1024)]
+
 
 class HintFields(msgspec.Struct):
     speculation: bool = True
-    cache_salt: Annotated[str, msgspec.Meta(max_length=1024)] = ""
+    cache_salt: _Salt = ""
+    # SGLang's and OpenAI's names for it, and the only ones that sglang-router passes on.
+    extra_key: _Salt = ""
+    prompt_cache_key: _Salt = ""
     prediction: dict[str, Any] | None = None
 
 
@@ -33,4 +38,5 @@ async def take_hints(body: dict[str, Any], manager: TokenizerManager) -> Hints:
             if not fields.speculation:
                 raise RequestError("prediction", "cannot be used with `speculation: false`")
             prediction_ids = await manager.encode_prediction(text)
-    return Hints(fields.speculation, fields.cache_salt, tuple(prediction_ids))
+    salt = "\0".join(filter(None, (fields.cache_salt, fields.extra_key, fields.prompt_cache_key)))
+    return Hints(fields.speculation, salt, tuple(prediction_ids))

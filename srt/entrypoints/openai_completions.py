@@ -26,7 +26,7 @@ _MAX_PROMPT_LOGPROBS = 2**21
 async def submit_completion(manager: TokenizerManager, given: dict[str, Any]) -> Reply:
     hints = await take_hints(given, manager)
     body, prompts, structure = await asyncio.to_thread(_read, given)
-    manager.check_room(len(prompts) * body.n)
+    manager.check_room(len(prompts) * body.n, "prompt" if len(prompts) > 1 else "n")
     prompt_ids = [
         await manager.encode_text(prompt, "prompt") if isinstance(prompt, str) else prompt
         for prompt in prompts

@@ -231,7 +231,13 @@ class TokenizerManager:
         if self.stop_reason is not None:
             raise EngineStopped(self.stop_reason)
 
-    def check_room(self, count: int) -> None:
+    def check_room(self, count: int, field: str = "n") -> None:
+        if count > self.max_open_requests:  # so trying again would not help
+            raise RequestError(
+                field,
+                f"asks for {count} answers, and the server holds {self.max_open_requests}. "
+                "Ask for fewer, or raise --max-queued-requests.",
+            )
         if self.open_requests + count > self.max_open_requests:
             raise QueueFull(
                 f"The queue is full: {self.open_requests} answers are open, and {count} more would "

@@ -28,7 +28,7 @@ def server():
     with running_server(
         *self_draft(STEPS, 1, STEPS + 1),
         *("--dtype", "float32", "--context-length", CONTEXT, "--max-total-tokens", SLOTS),
-        *("--max-running-requests", 2),
+        *("--max-running-requests", 2, "--max-queued-requests", 200),
     ) as server:
         yield server
         server.assert_no_slot_leaks()
@@ -139,6 +139,15 @@ def test_message_forms_give_the_same_prompt(server, tokenizer):
         usage = chat(server, messages, max_tokens=1).usage
         # Only the very same tokens are found in the cache.
         assert usage.prompt_tokens_details.cached_tokens + 1 == usage.prompt_tokens == len(ids)
+
+
+@pytest.mark.parametrize("field", ["cache_salt", "extra_key", "prompt_cache_key"])
+def test_a_salt_has_three_names(server, field):
+    def cached(salt):
+        reply = complete(server, COUNTING, max_tokens=1, extra_body={field: f"{field} {salt}"})
+        return reply.usage.prompt_tokens_details.cached_tokens > 0
+
+    assert [cached(salt) for salt in "aab"] == [False, True, False]
 
 
 # Stops
@@ -323,6 +332,7 @@ def called(function):
         (TEXT, {"prompt": ["a", ""]}, "prompt"),
         (TEXT, {"prompt": [[5], [VOCABULARY]], "echo": True}, "prompt"),
         (TEXT, {"prompt": ["a"] * 9, "n": 128}, "prompt"),
+        (TEXT, {"prompt": ["a"] * 2, "n": 128}, "prompt"),  # more than the queue ever holds
         (TEXT, {"prompt": "word " * 30_000}, "prompt"),
         (TEXT, {"prompt": [1.5]}, "prompt[0]"),
         (TEXT, {"prompt": [-1]}, "prompt"),
