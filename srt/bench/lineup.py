@@ -25,7 +25,13 @@ Comparison = dict[str, ServerArgs]
 
 def line_up(server_flags: list[str], backends: list[str]) -> list[Comparison]:
     """One comparison for each backend, or a single one if no backends are listed."""
+    if any(flag.partition("=")[0] == "--config" for flag in server_flags):
+        raise LaunchError("--config cannot be used: give the bench the flags themselves.")
     args = parse_flags(_DEFAULT_FLAGS + server_flags)
+    if args.api_key or args.dp_size > 1 or args.nnodes > 1:
+        raise LaunchError(
+            "--api-key, --dp-size and --nnodes cannot be used: the bench starts one server here."
+        )
     if (args.host, args.port) != ("127.0.0.1", 0):
         raise LaunchError("--host and --port cannot be used: the bench takes free loopback ports.")
     if not backends:
