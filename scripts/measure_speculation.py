@@ -11,7 +11,7 @@ and any difference in text ends the run.
 import argparse
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import count, islice, product
 from pathlib import Path
 from typing import Any
@@ -41,17 +41,17 @@ TREES = ((3, 2, 6), (5, 1, 6), (4, 4, 12), (5, 2, 12), (5, 4, 14), (7, 4, 14), (
 
 
 class Bench:
-    def __init__(self, prompts: Path, scratch: Path) -> None:
+    def __init__(self, prompts: Path, scratch: Path, clients: Sequence[int]) -> None:
         self._prompts, self._scratch = read_prompts(prompts), scratch
         self._tokenizer: Any = AutoTokenizer.from_pretrained(TARGET)
         self._end_ids = tuple(load_model_config(TARGET).eos_token_ids)
-        self._seeds = count()
+        self._clients, self._seeds = clients, count()
 
     def load(self) -> None:
         useless = _runner("EAGLE", _useless_head(self._scratch / "useless"), slots=8192)
         runners = _lineup(slots=8192) | {"useless head": useless}
         prose, long = self._texts(PROSE_GROUPS), self._texts(LONG_GROUPS)
-        for clients, heat, is_long in product(REQUESTS, (0, 1.2), (False, True)):
+        for clients, heat, is_long in product(self._clients, (0, 1.2), (False, True)):
             texts = islice(long if is_long else prose, REQUESTS[clients])
             answer = SHORT_ANSWER if is_long else PROSE_ANSWER
             asks = [self._ask(text, answer, heat, LONG_PROMPT) for text in texts]
@@ -168,10 +168,11 @@ def main() -> None:
     )
     parser.add_argument("parts", nargs="+", choices=PARTS)
     parser.add_argument("--prompts", type=Path, required=True, help="Spec-Bench's questions")
+    parser.add_argument("--clients", type=int, nargs="+", choices=REQUESTS, default=[*REQUESTS])
     args = parser.parse_args()
     level_the_memory()
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(args.prompts, Path(scratch))
+        bench = Bench(args.prompts, Path(scratch), args.clients)
         for part in args.parts:
             getattr(bench, part)()
 

@@ -27,7 +27,7 @@ from srt.speculative.tree import HostTree, Tree, TreeShape
 _LEAST_CHANCE = 0.02  # even a free row takes time to draft
 _USUAL_ROWS_BEHIND = MOST_STEPS + 2
 _PROBE_SHARE = 0.005  # of the time, for finding out whether a model that is off should be
-_ROUNDS_BETWEEN_TRIES = 16  # of n-grams, while they take more time than they save
+_ROUNDS_BETWEEN_TRIES = 16  # of a drafter that takes more time than it saves
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ class PlannedTree(Speculation):
         self._usual_answer = 128.0  # tokens
         self._ngram_balance = 0.0  # seconds saved less seconds spent, in a recent round
         self._probe_credit = 0.0  # seconds
+        self._hopeless_occasion: object = None
         self._watch = AcceptanceWatch()
         self._rounds = 0
         self._now = _Notes(Load(0, 0, 0, 0))
@@ -150,12 +151,19 @@ class PlannedTree(Speculation):
         self, model: ModelDrafter, jobs: Sequence[Job], load: Load, rate_without: float
     ) -> DraftPlan | None:
         """None if the model drafter is not worth running."""
-        plan = self._planner.plan(self._outlook(jobs).worth, load)
+        outlook = self._outlook(jobs)
+        occasion = (outlook, load.requests, load.rows, self._rounds // _ROUNDS_BETWEEN_TRIES)
+        if occasion == self._hopeless_occasion:  # planning again would cost 1% of a plain round
+            return None
+        plan = self._planner.plan(outlook.worth, load)
+        if plan.rate <= self._planner.plain_rate(load):
+            self._hopeless_occasion = occasion
         if plan.rate <= rate_without:
             return None
         behind = sum(max(self._rows_behind(model, job) - _USUAL_ROWS_BEHIND, 0) for job in jobs)
         tokens = sum(map(self._likely_left, jobs))
-        return plan if self._planner.pays(plan, rate_without, behind, tokens) else None
+        pays = self._planner.pays(plan, rate_without, behind, tokens, load.least_gain)
+        return plan if pays else None
 
     def _draft_with_model(
         self, model: ModelDrafter, round: Round, plan: DraftPlan, ngram_trees: list[HostTree]

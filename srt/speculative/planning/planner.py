@@ -8,6 +8,9 @@ from srt.speculative.planning.cost import CostModel
 from srt.speculative.planning.outlook import MOST_DRAFTS, MOST_STEPS, TOPKS
 
 _LEAST_GAIN = 1.03  # estimates are rough, so a close call goes to doing less
+# A batch that has nobody to refill it ends with its unluckiest request, which gains less than the
+# mean and pays for everyone's rows.
+_LEAST_BATCH_GAIN = 1.12
 _MOST_PROMPT_SHARE = 1.5
 _CATCH_UP_ROWS = 3  # what a request's first draft step usually has
 _MOST_BATCH_DRAFTS = 512
@@ -21,6 +24,10 @@ class Load:
     rows: int  # with no drafts
     keys: int  # the sum of all its requests' lengths
     all_requests: int
+
+    @property
+    def least_gain(self) -> float:
+        return _LEAST_GAIN if self.requests < 2 else _LEAST_BATCH_GAIN
 
 
 @dataclass(frozen=True)
@@ -65,7 +72,7 @@ class Planner:
         """How many to verify of the batch's drafts, which come likeliest first."""
         tokens = load.requests + np.append(0, chances).cumsum()
         rates = tokens / (self._verifying(load, np.arange(len(tokens))) + seconds_spent)
-        best = int(rates.argmax()) if rates.max() > _LEAST_GAIN * rates[0] else 0
+        best = int(rates.argmax()) if rates.max() > load.least_gain * rates[0] else 0
         return Cut(best, float(rates[best]))
 
     def plan(self, worth: np.ndarray, load: Load) -> DraftPlan:
@@ -84,10 +91,17 @@ class Planner:
         price = max(price, self.least_chance(load))
         return DraftPlan(step + 1, TOPKS[width], size + 1, rate, price, rate * further[width])
 
-    def pays(self, plan: DraftPlan, rate_without: float, rows_behind: int, tokens: float) -> bool:
+    def pays(
+        self,
+        plan: DraftPlan,
+        rate_without: float,
+        rows_behind: int,
+        tokens: float,
+        least_gain: float = _LEAST_GAIN,
+    ) -> bool:
         """Whether `plan` wins back, over `tokens`, the draft's reading of what it has missed."""
         catching_up = float(self.costs.draft(rows_behind, 0, 1)) if rows_behind else 0
-        return tokens * (1 / rate_without - _LEAST_GAIN / plan.rate) > catching_up
+        return tokens * (1 / rate_without - least_gain / plan.rate) > catching_up
 
     def _verifying(self, load: Load, drafts: np.ndarray | int) -> np.ndarray:
         return self.costs.target(load.rows + drafts, load.keys, load.all_requests)

@@ -205,6 +205,13 @@ def test_a_cut_keeps_the_drafts_that_pay_for_their_rows():
     assert planner.cut(np.full(20, 0.9), Load(16, 16, 0, 16)).drafts == 0
 
 
+def test_a_small_gain_is_taken_for_one_request_and_not_for_a_batch():
+    planner = Planner(flat_costs(free_rows=12))
+    assert planner.cut(np.full(2, 0.04), Load(1, 1, 0, 1)).drafts == 2
+    assert planner.cut(np.full(8, 0.04), Load(4, 4, 0, 4)).drafts == 0
+    assert planner.cut(np.full(8, 0.1), Load(4, 4, 0, 4)).drafts == 8
+
+
 def test_costs_are_learned_by_rows_and_context_through_noise_and_stalls():
     def truth(rows, keys):
         return 2 * max(1, rows / 8) + keys * (4e-3 + 1e-5 * rows)
