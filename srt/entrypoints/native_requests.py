@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -13,7 +14,7 @@ from msgspec.structs import asdict, replace
 from srt.entrypoints.fields import MAX_CHOICES, Neutral, parse_fields
 from srt.entrypoints.hints import take_hints
 from srt.entrypoints.native_replies import Answers
-from srt.entrypoints.openai_chat import plan_chat
+from srt.entrypoints.openai_chat import chat_defaults, plan_chat
 from srt.entrypoints.responses import Json, submit_all
 from srt.errors import RequestError
 from srt.managers.generation import Generation
@@ -115,6 +116,8 @@ async def submit_generate(
         for prompt, name in zip(batch.prompts, names, strict=True)
     ]
 
+    totals = None if max_answers is None else Counter[str]()
+
     def submissions() -> Iterator[Generation]:
         for index, sampling in enumerate(samplings):
             for generation in manager.submit_all(
@@ -126,6 +129,7 @@ async def submit_generate(
                 n=sampling.options.n,
                 grammar=sampling.grammar,
                 logprobs=logprobs[index],
+                totals=totals,
             ):
                 generation.rid = rids[index] or uuid.uuid4().hex
                 yield generation
@@ -153,7 +157,7 @@ async def submit_conversations(manager: TokenizerManager, given: Json) -> Answer
     if given.get("text") or given.get("input_ids"):
         raise RequestError("messages", "cannot be used with text or input_ids")
     given["input_ids"] = prompts if is_list else prompts[0]
-    defaults = replace(manager.model.chat_defaults, max_new_tokens=manager.max_tokens)
+    defaults = chat_defaults(manager, bool(fields["continue_final_message"]))
     return await submit_generate(manager, given, defaults=defaults)
 
 
@@ -200,7 +204,7 @@ def _given_prompts(body: GenerateBody) -> tuple[str, object]:
 def _check_count(manager: TokenizerManager, count: int, most: int | None, field: str) -> None:
     if most is not None and count > most:
         raise RequestError(field, f"asks for {count} answers, and a request may have {most}")
-    manager.check_room(count)
+    manager.check_room(count, field)
 
 
 def _logprob_options(body: GenerateBody, batch: _Batch) -> list[LogprobOptions | None]:
