@@ -46,10 +46,12 @@ class Children:
 
     async def watch(self, work: Coroutine[Any, Any, T]) -> T:
         """Await `work`, but raise LaunchError as soon as a child dies or hangs."""
+        workers = [child.process.pid for child, _ in self._children if child.name != "scheduler"]
         faults = []
         for child, watchdog in self._children:
-            who = (child.name, child.process.pid)
-            faults += [child.raise_on_exit(), raise_on_stop(*who), watchdog.raise_on_hang(*who)]
+            name, pid = child.name, child.process.pid
+            faults += [child.raise_on_exit(), raise_on_stop(name, pid)]
+            faults += [watchdog.raise_on_hang(name, workers if pid in workers else [pid])]
         return await first_of(work, *faults)
 
     def stop(self) -> None:

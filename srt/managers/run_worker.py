@@ -81,8 +81,8 @@ def _take_place(config: WorkerConfig, rank: int, folder: Path) -> tuple["Device"
 
 def _lead(worker: "Worker", config: WorkerConfig, mailbox: Mailbox, pulse: Pulse) -> NoReturn:
     timeout, device = config.args.watchdog_timeout, worker.decoder.target.device
-    # An honest step may sleep while a GPU or another rank works.
-    computes_here = device.torch.type == "cpu" and config.args.tp_size == 1
+    # An honest step may sleep while a GPU, a SYCL runtime's threads or another rank works.
+    computes_here = worker.info.attention_backend == "cpu" and config.args.tp_size == 1
     lifeless = _LIFELESS_STEP_SECONDS if computes_here else math.inf
 
     def is_wanted() -> bool:

@@ -9,6 +9,7 @@ import contextlib
 import math
 import mmap
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -47,7 +48,8 @@ class Watchdog:
             file.write(_TASK.pack(0, math.inf, math.inf))
             self._memory = mmap.mmap(file.fileno(), _TASK.size)
 
-    async def raise_on_hang(self, name: str, pid: int) -> NoReturn:
+    async def raise_on_hang(self, name: str, team: Sequence[int]) -> NoReturn:
+        """team: the processes whose work counts, since the child may be waiting for any of them"""
         task, work = None, None
         lasted = lifeless = 0.0
         while True:
@@ -56,7 +58,7 @@ class Watchdog:
             _, most_seconds, most_lifeless = task
             lasted = lasted + _TICK if task == task_before else 0
             if lasted and most_lifeless < math.inf:
-                work_before, work = work, _work_done(pid)
+                work_before, work = work, [*map(_work_done, team)]
                 lifeless = lifeless + _TICK if work == work_before else 0
             else:
                 lifeless = 0

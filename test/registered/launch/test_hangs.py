@@ -13,7 +13,7 @@ from support.processes import Family, assert_both_fail, is_alive, open_requests,
 from support.server import LAUNCH_TIMEOUT, running_server, starting_server, wait_for
 from support.tiny_models import write_model
 
-register_cpu_ci(est_time=130, suite="nightly-cpu", nightly=True)
+register_cpu_ci(est_time=150, suite="nightly-cpu", nightly=True)
 
 SLOW_WORKER = Path(*support.__path__, "slow_worker")
 
@@ -35,10 +35,10 @@ def give_order(delay, order):
 
 
 @contextlib.contextmanager
-def slow_server(model, delay, *flags):
+def slow_server(model, delay, *flags, roles=("scheduler", "worker")):
     env = {"PYTHONPATH": str(SLOW_WORKER), "ALULA_TEST_DELAY": str(delay)}
     with starting_server(*flags, model=model, env=env) as server:
-        yield server, Family(server)
+        yield server, Family(server, roles)
 
 
 @pytest.mark.parametrize("role", ["scheduler", "worker", "worker-1"])
@@ -107,6 +107,14 @@ def test_a_slow_load_is_waited_for_and_a_step_past_the_timeout_is_not(model, del
         give_order(delay, "StepResult busy 600")
         assert_both_fail(*requests, "raise --watchdog-timeout")
         family.assert_ends(1)
+
+
+def test_a_rank_may_wait_for_one_that_loads_slowly(model, delay):
+    give_order(delay, "link busy 6")
+    flags, roles = ("--tp", 2, "--watchdog-timeout", 3), ("scheduler", "worker", "worker-1")
+    with slow_server(model, delay, *flags, roles=roles) as (server, _):
+        server.wait_until_ready()
+        assert not delay.exists()
 
 
 def test_a_load_that_does_no_work(model, delay):
