@@ -29,6 +29,7 @@ _SHARED_FLAGS = (
     "speculative_num_steps",
     "attention_backend",
 )
+_UNSHARED_OF_MODEL = ("name", "folder", "eos_token_ids")
 
 
 class Ranks:
@@ -77,7 +78,12 @@ def open_own_device(args: ServerArgs, rank: int) -> Device:
 
 def _settings(args: ServerArgs, target: ModelConfig, device: Device) -> Settings:
     given = msgspec.structs.asdict(args)
-    return {f"--{name.replace('_', '-')}": given[name] for name in _SHARED_FLAGS} | {
+    settings: Settings = {f"--{name.replace('_', '-')}": given[name] for name in _SHARED_FLAGS}
+    # People edit config.json, as to add YaRN, and each node has its own.
+    for name, value in msgspec.structs.asdict(target).items():
+        if name not in _UNSHARED_OF_MODEL:
+            settings[f"the model's {name}"] = str(value)
+    return settings | {
         "--device": device.torch.type,
         "the fingerprint of the weights": fingerprint(target),
         "Alula's version": __version__,

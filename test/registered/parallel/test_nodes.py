@@ -1,6 +1,7 @@
 """Two nodes in two network namespaces, or on two loopback addresses where those are forbidden."""
 
 import contextlib
+import shutil
 import socket
 import subprocess
 import warnings
@@ -13,7 +14,7 @@ from support.namespaces import cabled_pair
 from support.processes import Family, assert_both_fail, listening, open_requests
 from support.server import starting_server, wait_for
 from support.split_models import answers_of, one_rank_answers, write_target
-from support.tiny_models import write_blurred_copy
+from support.tiny_models import edit_json, write_blurred_copy
 
 register_cpu_ci(est_time=110, suite="nightly-cpu", nightly=True)
 
@@ -73,11 +74,14 @@ def test_four_ranks_on_two_nodes_give_one_ranks_text_and_end_together(network, m
         followers.assert_ends(1)
 
 
-def test_a_node_with_other_flags_is_refused_and_a_cut_cable_ends_idle_nodes(network, models):
+def test_an_unlike_node_is_refused_and_a_cut_cable_ends_idle_nodes(network, models, tmp_path):
+    edited = shutil.copytree(models[0], tmp_path / "edited")
+    edit_json(edited / "config.json", rms_norm_eps=0.5)
     with node(0, 2, network, models) as first:
-        with node(1, 2, network, models, dtype="bfloat16") as wrong:
+        with node(1, 2, network, (edited, models[1]), dtype="bfloat16") as wrong:
             assert wrong.process.wait(120) == 1
             assert "--dtype is bfloat16 here and float32 there" in wrong.log()
+            assert "the model's norm_eps is 0.5 here" in wrong.log()
         with node(1, 2, network, models) as second:
             first.wait_until_ready()
             assert answers_of(first) == one_rank_answers(models[0])
