@@ -95,7 +95,7 @@ class MemoryPlan:
             logger.info("%s", self.describe())
             return
         cures = "; ".join(f"{flags} ({tokens} tokens)" for flags, tokens in self._cures())
-        advice = f"It would fit with: {cures}." if cures else "Use a smaller model or more memory."
+        advice = f"It would fit with: {cures}." if cures else "Free memory, or use a smaller model."
         raise LaunchError(f"{self.config.target.name} does not fit. {self.describe()}. {advice}")
 
     @property
@@ -115,7 +115,7 @@ class MemoryPlan:
 
     def _cures(self) -> Iterator[tuple[str, int]]:
         args = self.config.args
-        if (pool := self._with(max_total_tokens=None))._holds(_FEWEST_TOKENS):
+        if (pool := self._with(max_total_tokens=None)).tokens:
             yield f"--max-total-tokens {pool.tokens}", pool.tokens
         changes: list[dict[str, Any]] = [{"mem_fraction_static": 0.9}, {"dtype": "bfloat16"}]
         changes += [{"quantization": name} for name in ("sym_int8", "sym_int4")]

@@ -90,6 +90,7 @@ def test_planned_weights_are_the_checkpoints(tied, tmp_path):
         ("--tp 4", "--quantization sym_int8"),
         ("--tp 8 --dtype float32", "--dtype bfloat16"),
         ("--tp 8 --mem-fraction-static 0.5", "--mem-fraction-static 0.9"),
+        ("--tp 8 --mem-fraction-static 0.5864", "--max-total-tokens"),  # room for under 512
         ("--tp 8 --max-total-tokens 1000000", "--max-total-tokens"),
     ],
 )
@@ -100,7 +101,8 @@ def test_what_does_not_fit_is_refused_with_flags_that_make_it_fit(flags, cure, c
     cures = re.findall(r"(--[^;(]*) \(\d+ tokens\)", str(refusal.value))
     assert any(offered.startswith(cure) for offered in cures)
     for offered in cures:
-        plan_for(f"{flags} {offered}", *models).check()
+        more, undrafted, _ = offered.partition(" and no draft")
+        plan_for(f"{flags} {more}", *models[: 1 if undrafted else 2]).check()
 
 
 def test_a_size_that_does_not_divide_is_refused_with_those_that_do(config_of):
