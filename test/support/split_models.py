@@ -39,3 +39,10 @@ def replies_of(server):
 
 def answers_of(server):
     return [reply["output_ids"] for reply in replies_of(server)]
+
+
+def prompt_logprobs(server, token_ids):
+    reply = server.client.completions.create(
+        model="m", prompt=token_ids, max_tokens=1, echo=True, logprobs=1
+    )
+    return reply.choices[0].logprobs.token_logprobs[: len(token_ids)]

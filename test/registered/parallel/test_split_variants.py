@@ -1,14 +1,25 @@
-"""Tensor parallelism with a real model and its head, and with low-bit weights."""
+"""Tensor parallelism with a real model and its head, and with low-bit weights and checkpoints."""
 
+import numpy as np
 import pytest
 
-from srt.sampling.params import SamplingParams
+from registered.models.test_quantized_checkpoints import FORMATS
+from srt.sampling.params import LogprobOptions, SamplingParams
 from support.ci_register import register_cpu_ci, run_file
 from support.in_process import InProcess
+from support.quantized_models import write_quantized_copy
 from support.server import SMALL_MODEL, running_server, starting_server
-from support.split_models import answers_of, one_rank_answers, write_target
+from support.split_models import (
+    PROMPTS,
+    answers_of,
+    one_rank_answers,
+    prompt_logprobs,
+    replies_of,
+    write_target,
+)
+from support.tiny_models import write_blurred_copy
 
-register_cpu_ci(est_time=90, suite="nightly-cpu", nightly=True)
+register_cpu_ci(est_time=130, suite="nightly-cpu", nightly=True)
 
 
 def test_three_ranks_and_an_eagle_head_give_one_ranks_text():
@@ -25,12 +36,46 @@ def test_three_ranks_and_an_eagle_head_give_one_ranks_text():
     assert reply["meta_info"]["spec_accept_length"] > 1.2  # so the head got whole features
 
 
-@pytest.mark.parametrize("quantization", ["sym_int8", "asym_int4"])
-def test_low_bit_ranks_give_one_ranks_text(quantization, tmp_path):
+def test_int8_ranks_give_one_ranks_text(tmp_path):
     target = write_target(tmp_path)
-    flags = ("--tp", 2, "--dtype", "float32", "--quantization", quantization)
+    flags = ("--tp", 2, "--dtype", "float32", "--quantization", "sym_int8")
     with running_server(*flags, model=target) as server:
-        assert answers_of(server) == one_rank_answers(target, quantization=quantization)
+        assert answers_of(server) == one_rank_answers(target, quantization="sym_int8")
+
+
+def test_int4_ranks_are_as_accurate_as_one(tmp_path):
+    """Rounding to 4 bits follows activations, whose last bits differ by size. So may the text."""
+    target, prompt = write_target(tmp_path), PROMPTS[-1]
+    scoring = SamplingParams(max_new_tokens=1, logprobs=LogprobOptions(prompt_start=0))
+
+    def on_one_rank(quantization):
+        engine = InProcess(target, dtype="float32", max_total_tokens=500, quantization=quantization)
+        [answer] = engine.generate((prompt, scoring))
+        return np.array([it.logprob for it in answer.prompt_logprobs[1:]])
+
+    flags = ("--tp", 2, "--dtype", "float32", "--quantization", "asym_int4")
+    with running_server(*flags, model=target) as server:
+        on_two_ranks = np.array(prompt_logprobs(server, prompt)[1:])
+    exact = on_one_rank(None)
+    assert abs(on_two_ranks - exact).mean() < 1.2 * abs(on_one_rank("asym_int4") - exact).mean()
+
+
+# The cpu backend rounds activations by group, and act-order gives each rank other groups.
+@pytest.mark.parametrize(
+    ("name", "size", "backend"), [("AWQ", 4, "cpu"), ("GPTQ, act-order", 2, "torch_native")]
+)
+def test_a_quantized_qwen_with_a_draft_gives_one_ranks_text(name, size, backend, tmp_path):
+    source = write_target(tmp_path / "source", family="qwen2", hidden_size=256)
+    target, twin = write_quantized_copy(source, tmp_path, *FORMATS[name])
+    draft = write_blurred_copy(twin, tmp_path / "draft", blur=0.02)
+    flags = ("--tp", size, "--dtype", "float32", "--attention-backend", backend)
+    flags += ("--speculative-draft-model-path", draft, "--num-speculative-tokens", 3)
+    flags += ("--speculative-draft-model-quantization", "sym_int8")
+    with running_server(*flags, model=target) as server:
+        replies = replies_of(server)
+    expected = one_rank_answers(target, attention_backend=backend)
+    assert [reply["output_ids"] for reply in replies] == expected
+    assert all(reply["meta_info"]["spec_accept_length"] > 1.2 for reply in replies)
 
 
 def test_a_size_that_does_not_divide_is_refused_with_those_that_do():

@@ -5,20 +5,13 @@ import pytest
 from support.ci_register import register_cpu_ci, run_file
 from support.processes import Family, assert_both_fail, listening, open_requests
 from support.server import running_server
-from support.split_models import one_rank_answers, replies_of, write_target
+from support.split_models import one_rank_answers, prompt_logprobs, replies_of, write_target
 from support.tiny_models import write_blurred_copy
 
 register_cpu_ci(est_time=35, suite="base-b-test-cpu")
 
 TREE = ("--speculative-num-steps", 3, "--speculative-eagle-topk", 2)
 TREE += ("--speculative-num-draft-tokens", 6)
-
-
-def prompt_logprobs(server, length):
-    reply = server.client.completions.create(
-        model="m", prompt=[*range(2, 2 + length)], max_tokens=1, echo=True, logprobs=1
-    )
-    return reply.choices[0].logprobs.token_logprobs[:length]
 
 
 @pytest.mark.parametrize(
@@ -35,7 +28,8 @@ def test_ranks_give_one_ranks_text_and_end_together(size, tied, tree, victim, tm
         assert [reply["output_ids"] for reply in replies] == one_rank_answers(target)
         if tree:  # or the planner may rightly draft nothing for so small a target
             assert all(reply["meta_info"]["spec_accept_length"] > 1.2 for reply in replies)
-        assert prompt_logprobs(server, 90)[:40] == prompt_logprobs(server, 40)  # to the last bit
+        longer, shorter = (prompt_logprobs(server, [*range(2, end)]) for end in (92, 42))
+        assert longer[:40] == shorter  # to the last bit
         server.assert_no_slot_leaks()
         assert f"An all-reduce over {size} ranks takes" in server.log()
 
