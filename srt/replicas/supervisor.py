@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
+from srt.entrypoints.guards import MAX_BODY_BYTES
 from srt.entrypoints.port import claim_port
 from srt.errors import LaunchError
 from srt.managers.children import first_of
@@ -26,12 +27,17 @@ logger = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
 _ROUTER_LOG_LEVELS = {"debug": "debug", "info": "warn", "warning": "warn"}  # it is talkative
+_LONGEST_ANSWER_SECONDS = 7 * 86400  # it has to have a limit, and cuts off at 30 minutes
 
 
 def serve_replicas(args: ServerArgs) -> None:
     """Returns after a signal. Raises LaunchError if the router or the last replica ends."""
     if find_spec("sglang_router") is None:
         raise LaunchError("--dp-size needs sglang-router. Run `pip install sglang-router`.")
+    logger.warning(
+        "sglang-router drops `cache_salt` from chat and /generate requests, with other fields "
+        "that it does not know. docs/scaling.md says how to keep users' caches apart behind it"
+    )
     with claim_port(args.host, args.port) as public:
         replicas = _Replicas(_with_local_files(args), public)
         try:
@@ -140,6 +146,10 @@ class _Replicas:
             # At its default of 64, users who share a system prompt would all get one replica.
             "balance_abs_threshold": 4,
             "api_key": self._args.api_key,
+            # With none it allows all, and any web page could then add a replica of its own.
+            "cors_allowed_origins": [f"http://{_bracketed(host)}:{port}"],
+            "max_payload_size": MAX_BODY_BYTES,
+            "request_timeout_secs": _LONGEST_ANSWER_SECONDS,
             "prometheus_host": _LOOPBACK,
             "prometheus_port": self._metrics_port,
             "log_level": _ROUTER_LOG_LEVELS.get(self._args.log_level, "error"),

@@ -18,11 +18,27 @@ KEY = "a-key-for-this-test"
 CHAT = {"model": "m", "max_tokens": 60, "temperature": 0}
 
 
-def ask(server, text):
+def ask(server, text, **fields):
     reply = server.client.chat.completions.create(
-        messages=[{"role": "user", "content": text}], extra_body={"ignore_eos": True}, **CHAT
+        messages=[{"role": "user", "content": text}],
+        extra_body={"ignore_eos": True, **fields},
+        **CHAT,
     )
     return reply.choices[0].message.content, reply.usage.prompt_tokens_details.cached_tokens
+
+
+def assert_salts_pass_the_router(server):
+    """Call with one replica left, so that a miss can only be the salt's doing."""
+
+    def in_chat(salt):
+        return ask(server, "s" * 100, prompt_cache_key=salt)[1]
+
+    def in_generate(salt):
+        body = {"text": "t" * 100, "extra_key": salt, "sampling_params": {"max_new_tokens": 1}}
+        return server.json("/generate", body)["meta_info"]["cached_tokens"]
+
+    for cached_tokens in (in_chat, in_generate):
+        assert [cached_tokens(salt) > 0 for salt in "aba"] == [False, False, True]
 
 
 def test_two_replicas_serve_and_one_goes_on_when_the_other_is_killed(tmp_path):
@@ -36,6 +52,12 @@ def test_two_replicas_serve_and_one_goes_on_when_the_other_is_killed(tmp_path):
         assert {address for address, _ in listening(parent)} == {"127.0.0.1"}
         assert not any(KEY in " ".join(process.cmdline()) for process in everyone)
         assert server.request("/generate", {"text": "a"}, headers={})[0] == 401
+        for path, body in [("/workers", None), ("/flush_cache", {}), ("/v1/completions", {})]:
+            assert server.request(path, body, headers={})[0] == 401
+        assert KEY not in server.request("/workers")[1] + server.request("/get_server_info")[1]
+        server.headers["Origin"] = "http://another-site.example"
+        with server.send("/generate", {"text": "a"}).getresponse() as reply:
+            assert reply.getheader("Access-Control-Allow-Origin") is None
 
         # A text goes back to the replica that has it cached, and both replicas get some.
         texts = [letter * 100 for letter in "abcdefgh"]
@@ -55,6 +77,7 @@ def test_two_replicas_serve_and_one_goes_on_when_the_other_is_killed(tmp_path):
         assert server.generate("a", max_new_tokens=2)["output_ids"]
         wait_for(lambda: "Going on without replica" in server.log())
         wait_for(lambda: not folders[0].exists())
+        assert_salts_pass_the_router(server)
 
         body = {"model": "m", "prompt": "a", "max_tokens": 1000, "ignore_eos": True, "stream": True}
         with server.send("/v1/completions", body).getresponse() as stream:
