@@ -221,6 +221,14 @@ def test_tokenize_and_detokenize(server, tokenizer):
             {"text": "a", "sampling_params": {"regex": "a", "ebnf": "b"}},
             "sampling_params.ebnf",
         ),
+        (
+            "/generate",
+            {
+                "text": ["a"] * 60,
+                "sampling_params": {"logit_bias": dict.fromkeys(range(20_000), 1)},
+            },
+            "logit_bias",
+        ),
         ("/generate", {"text": "a", "top_logprobs_num": 2}, "top_logprobs_num"),
         (
             "/generate",
