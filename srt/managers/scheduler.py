@@ -253,8 +253,10 @@ class Scheduler:
         if decoding := self._decoding():
             share = (self._ledger.num_available - sum(chunks.values())) // len(decoding)
             count = min(share, 1 + self._info.spare_slots)
-            for running in decoding:
-                assignments.append(Assignment(running.request.id, 1, self._ledger.allocate(count)))
+            # Dealt like cards: the slots that are likeliest to be kept then share memory pages.
+            slots = self._ledger.allocate(count * len(decoding))
+            for index, running in enumerate(decoding):
+                assignments.append(Assignment(running.request.id, 1, slots[index :: len(decoding)]))
         for request_id, length in chunks.items():
             assignments.append(Assignment(request_id, length, self._ledger.allocate(length)))
         return assignments

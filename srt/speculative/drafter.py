@@ -62,14 +62,15 @@ class ModelDrafter:
     def forget(self, jobs: Sequence[Job]) -> None:
         """A round begins, in which these jobs' slots come to hold other tokens."""
         self.passes = []
-        for job in jobs:
-            self._is_current[job.token_slots + job.spare_slots] = False
+        self._is_current[[slot for it in jobs for slot in it.token_slots + it.spare_slots]] = False
 
-    def remember(self, jobs: Sequence[Job], outcomes: Sequence[Outcome]) -> None:
+    def remember(
+        self, jobs: Sequence[Job], outcomes: Sequence[Outcome], is_useful: bool = True
+    ) -> None:
         """Call before any further pass."""
         for job, outcome in zip(jobs, outcomes, strict=True):
             if self._head and self._head.hindsight and outcome.last_logits is not None:
-                job.request.last_logits = outcome.last_logits.clone()
+                job.request.last_logits = outcome.last_logits.clone() if is_useful else None
 
     def rows_behind(self, job: Job) -> int:
         return len(job.trunk) - self._first_missing(job)

@@ -38,7 +38,7 @@ class Hindsight:
         self._factors = factors
         pairs: list[Tensor] = []
         for job, own in zip(jobs, own_logits, strict=True):
-            target = job.request.last_logits  # a request that was retracted has none at first
+            target = job.request.last_logits  # none after a retraction, or a spell without drafts
             pairs += [torch.zeros_like(own)] * 2 if target is None else [target[: len(own)], own]
         logits = torch.stack(pairs).float().view(len(jobs), 2, -1)
         self._target, self._own = logits[:, :, None].unbind(1)

@@ -21,11 +21,13 @@ from srt.speculative.planning.outlook import (
     Outlook,
 )
 from srt.speculative.planning.planner import PROBE, DraftPlan, Load, Planner
+from srt.speculative.planning.shares import share_rows
 from srt.speculative.speculation import Drafts, Round, Speculation
 from srt.speculative.tree import HostTree, Tree, TreeShape
 
 _LEAST_CHANCE = 0.02  # even a free row takes time to draft
 _USUAL_ROWS_BEHIND = MOST_STEPS + 2
+_FEW_REQUESTS = 2
 _PROBE_SHARE = 0.005  # of the time, for finding out whether a model that is off should be
 _ROUNDS_BETWEEN_TRIES = 16  # of a drafter that takes more time than it saves
 
@@ -85,7 +87,9 @@ class PlannedTree(Speculation):
             spent = now.ngram_seconds + self._clock() - verified
             self._ngram_balance += 0.05 * (now.ngram_saving - spent - self._ngram_balance)
         if self._model:
-            self._model.remember(round.answering, outcomes)
+            # A batch that is not drafted for would copy a row of logits each, for nothing.
+            is_useful = bool(self._model.passes) or len(round.answering) <= _FEW_REQUESTS
+            self._model.remember(round.answering, outcomes, is_useful)
             self._learn_acceptance(round.drafting, outcomes, read)
             self._read_prompt(self._model, round)
 
@@ -105,13 +109,13 @@ class PlannedTree(Speculation):
             return None
         trees = self._propose_ngrams(round)
         chances = [tree.chances[1:] for tree in trees]
-        cut = planner.cut(_likeliest_first(chances), load)
+        cut, counts = share_rows(planner, chances, load)
         now.ngram_saving = load.requests * (1 / planner.plain_rate(load) - 1 / cut.rate)
         now.ngram_seconds = self._clock() - now.started
 
         if self._model and (plan := self._plan_or_probe(self._model, round.drafting, cut.rate)):
             return self._draft_with_model(self._model, round, plan, trees)
-        counts = [*map(len, chances)] if fixed else _share_out(chances, cut.drafts)
+        counts = [*map(len, chances)] if fixed else counts
         if not any(counts):
             return None
         tree, slots = Tree.upload(self._device, trees), round.spare_slots(self._device)
@@ -141,6 +145,8 @@ class PlannedTree(Speculation):
         load = self._now.load
         self._probe_credit += _PROBE_SHARE * self.plain_seconds()
         if (plan := self._plan(model, jobs, load, rate_without)) is None:
+            if self._rounds % _ROUNDS_BETWEEN_TRIES:
+                return None
             rows = sum(map(model.rows_behind, jobs))
             if self._probe_credit < self._planner.costs.draft(rows, load.keys, len(jobs)):
                 return None
@@ -156,7 +162,7 @@ class PlannedTree(Speculation):
         if occasion == self._hopeless_occasion:  # planning again would cost 1% of a plain round
             return None
         plan = self._planner.plan(outlook.worth, load)
-        if plan.rate <= self._planner.plain_rate(load):
+        if plan.rate <= load.least_gain * self._planner.plain_rate(load):
             self._hopeless_occasion = occasion
         if plan.rate <= rate_without:
             return None
@@ -184,8 +190,7 @@ class PlannedTree(Speculation):
         tree = merge_chains(tree, chains, device)
         if device.shares_memory:
             chances = tree.best(1 + round.room).chances[:, 1:].tolist()
-            cut = self._planner.cut(_likeliest_first(chances), now.load, now.model_seconds)
-            counts = _share_out(chances, cut.drafts)
+            _, counts = share_rows(self._planner, chances, now.load, now.model_seconds)
         return Drafts.of(tree, counts, slots, device) if any(counts) else None
 
     def _learn_costs(self, verified: float) -> None:
@@ -256,16 +261,3 @@ def _load(round: Round) -> Load:
 
 def _left(job: Job) -> int:
     return job.request.sampling.max_new_tokens - job.request.answer_length
-
-
-def _likeliest_first(chances: Sequence[Sequence[float]]) -> np.ndarray:
-    pooled = np.concatenate(chances)
-    return -np.sort(-pooled[pooled > 0])
-
-
-def _share_out(chances: Sequence[Sequence[float]], drafts: int) -> list[int]:
-    """How many of the batch's likeliest `drafts` are each request's."""
-    owners = np.repeat(range(len(chances)), [*map(len, chances)])
-    likeliest = np.argsort(-np.concatenate(chances), kind="stable")[:drafts]
-    counts: list[int] = np.bincount(owners[likeliest], minlength=len(chances)).tolist()
-    return counts

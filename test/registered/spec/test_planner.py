@@ -14,6 +14,7 @@ from srt.speculative.planning import measure
 from srt.speculative.planning.calibration import Calibration
 from srt.speculative.planning.cost import KNOT_ROWS, CostModel, Measurement, Pass
 from srt.speculative.planning.planner import Load, Planner
+from srt.speculative.planning.shares import share_rows
 from support.ci_register import register_cpu_ci, run_file
 from support.in_process import InProcess, draft_args, tree_args
 from support.tiny_models import write_blurred_copy, write_model
@@ -210,6 +211,15 @@ def test_a_small_gain_is_taken_for_one_request_and_not_for_a_batch():
     assert planner.cut(np.full(2, 0.04), Load(1, 1, 0, 1)).drafts == 2
     assert planner.cut(np.full(8, 0.04), Load(4, 4, 0, 4)).drafts == 0
     assert planner.cut(np.full(8, 0.1), Load(4, 4, 0, 4)).drafts == 8
+
+
+def test_one_lucky_request_does_not_slow_the_others_down():
+    costs = CostModel(Measurement([1 + n / 40 for n in KNOT_ROWS[:9]], 0, 0), None)
+    planner, load, sure = Planner(costs), Load(16, 16, 0, 16), [0.98] * 16
+    assert planner.cut(np.array(sure), load).drafts == 16  # by the plain mean
+    assert share_rows(planner, [sure, *[[]] * 15], load)[1] == [0] * 16
+    assert share_rows(planner, [[0.9, -1]] * 16, load)[1] == [1] * 16
+    assert share_rows(planner, [sure], Load(1, 1, 0, 1))[1] == [16]
 
 
 def test_costs_are_learned_by_rows_and_context_through_noise_and_stalls():
