@@ -28,6 +28,7 @@ from srt.speculative.tree import HostTree, Tree, TreeShape
 _LEAST_CHANCE = 0.02  # even a free row takes time to draft
 _USUAL_ROWS_BEHIND = MOST_STEPS + 2
 _FEW_REQUESTS = 2
+_LEAST_UNTRIED_GAIN = 1.5  # a whole batch's catching up is lost if the model proves useless
 _PROBE_SHARE = 0.005  # of the time, for finding out whether a model that is off should be
 _ROUNDS_BETWEEN_TRIES = 16  # of a drafter that takes more time than it saves
 
@@ -162,8 +163,11 @@ class PlannedTree(Speculation):
         if occasion == self._hopeless_occasion:  # planning again would cost 1% of a plain round
             return None
         plan = self._planner.plan(outlook.worth, load)
-        if plan.rate <= load.least_gain * self._planner.plain_rate(load):
+        is_gamble = len(jobs) > _FEW_REQUESTS and not outlook.is_tried
+        least_gain = _LEAST_UNTRIED_GAIN if is_gamble else load.least_gain
+        if plan.rate <= least_gain * self._planner.plain_rate(load):
             self._hopeless_occasion = occasion
+            return None
         if plan.rate <= rate_without:
             return None
         behind = sum(max(self._rows_behind(model, job) - _USUAL_ROWS_BEHIND, 0) for job in jobs)

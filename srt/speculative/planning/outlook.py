@@ -17,6 +17,7 @@ _BAND_SCORES = 1 / (1 + np.exp(-np.linspace(-5.25, 5.25, BANDS)))
 # The scores of a good draft's four best guesses, at an easy, a fair and a hard token.
 _TYPICAL_SCORES = ((0.96, 0.02, 0.005, 0.005), (0.8, 0.12, 0.03, 0.01), (0.45, 0.22, 0.11, 0.06))
 _ROUNDS_REMEMBERED, _ROUNDS_BETWEEN_FORECASTS = 250, 4
+_TRIALS_NEEDED = 20
 # Chances are counted at even steps of their logarithm, so that a product is a convolution.
 _STEP, _LEVELS = 0.025, 160
 _LEVEL_CHANCES = np.exp(-_STEP * np.arange(_LEVELS))
@@ -56,6 +57,11 @@ class Outlook:
         if self._rounds % _ROUNDS_BETWEEN_FORECASTS == 0:
             self._worth = None
         return len(accepted)
+
+    @property
+    def is_tried(self) -> bool:
+        """Whether `worth` rests on what the model has done of late, and not on hope."""
+        return bool(self._seen[0].sum() >= _TRIALS_NEEDED)
 
     @property
     def worth(self) -> np.ndarray:

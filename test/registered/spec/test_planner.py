@@ -142,6 +142,11 @@ def test_a_useless_draft_is_soon_switched_off_and_is_tried_again(machine, caplog
     assert caplog.text.count("Likely causes") == 1
 
 
+def test_an_untried_draft_does_not_read_a_whole_batch_for_a_small_gain(machine):
+    machine.run(machine.start("useless"), requests(7, answer=100, temperature=1.0))
+    assert not machine.rows("draft")[4:]
+
+
 def test_a_tree_shrinks_when_rows_turn_out_dearer_than_at_launch(machine):
     engine = machine.start("good")
     machine.free_rows = 3
