@@ -40,7 +40,7 @@ def level_the_memory() -> None:
     """Engines share equal weights, so many fit and none has luckier pages. Their pools are touched
     at launch, since what a first touch costs in a virtual machine is a matter of chance."""
     zeros = Cpu.zeros
-    Cpu.zeros = lambda *arguments: zeros(*arguments).zero_()  # type: ignore[method-assign, assignment]
+    Cpu.zeros = lambda *arguments: zeros(*arguments).zero_()  # type: ignore[method-assign]
     pack, packed = CpuOps.pack_weight, dict[tuple[Any, ...], Any]()
 
     def pack_once(ops: CpuOps, weight: Any, quantization: str | None = None) -> Any:

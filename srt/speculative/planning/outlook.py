@@ -54,7 +54,7 @@ class Outlook:
                 accepted.append(bands[node])
         self.calibration.learn(tried, accepted)
         self._rounds += 1
-        if self._rounds % _ROUNDS_BETWEEN_FORECASTS == 0:
+        if self._rounds % _ROUNDS_BETWEEN_FORECASTS == 0 or (rounds and not self.is_tried):
             self._worth = None
         return len(accepted)
 
