@@ -142,9 +142,12 @@ def test_a_useless_draft_is_soon_switched_off_and_is_tried_again(machine, caplog
     assert caplog.text.count("Likely causes") == 1
 
 
-def test_an_untried_draft_does_not_read_a_whole_batch_for_a_small_gain(machine):
-    machine.run(machine.start("useless"), requests(7, answer=100, temperature=1.0))
-    assert not machine.rows("draft")[4:]
+def test_a_draft_reads_a_whole_batch_for_a_small_gain_only_once_it_has_been_tried(machine):
+    machine.run(engine := machine.start("good"), requests(7, answer=14))
+    assert not machine.rows("draft")
+    machine.run(engine, requests(1, answer=60, seed=1))
+    machine.run(engine, requests(7, answer=14, seed=2))
+    assert len(machine.rows("draft")) > 4
 
 
 def test_a_tree_shrinks_when_rows_turn_out_dearer_than_at_launch(machine):
