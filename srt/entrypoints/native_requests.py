@@ -3,7 +3,6 @@
 import json
 import uuid
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -15,9 +14,8 @@ from srt.entrypoints.fields import MAX_CHOICES, Neutral, parse_fields
 from srt.entrypoints.hints import take_hints
 from srt.entrypoints.native_replies import Answers
 from srt.entrypoints.openai_chat import chat_defaults, plan_chat
-from srt.entrypoints.responses import Json, submit_all
+from srt.entrypoints.responses import Json
 from srt.errors import RequestError
-from srt.managers.generation import Generation
 from srt.managers.sampling_options import FieldNames, SamplingOptions
 from srt.managers.tokenizer_manager import TokenizerManager
 from srt.sampling.grammar import GrammarKind
@@ -117,24 +115,17 @@ async def submit_generate(
     ]
 
     totals = None if max_answers is None else Counter[str]()
-
-    def submissions() -> Iterator[Generation]:
-        for index, sampling in enumerate(samplings):
-            for generation in manager.submit_all(
-                [prompts[index]],
-                sampling.options,
-                sampling.defaults,
-                names[index],
-                hints,
-                n=sampling.options.n,
-                grammar=sampling.grammar,
-                logprobs=logprobs[index],
-                totals=totals,
-            ):
-                generation.rid = rids[index] or uuid.uuid4().hex
-                yield generation
-
-    generations = submit_all(manager, submissions())
+    resolved = [
+        (rid, answer)
+        for prompt, it, name, asked, rid in zip(
+            prompts, samplings, names, logprobs, rids, strict=True
+        )
+        for answer in manager.resolve_all(
+            [prompt], it.options, it.defaults, name, hints, it.options.n, it.grammar, asked, totals
+        )
+    ]
+    manager.check_room(len(resolved), field)  # others may have come while this was tokenized
+    generations = [manager.queue(*answer, rid or uuid.uuid4().hex) for rid, answer in resolved]
     return Answers(
         manager,
         generations,

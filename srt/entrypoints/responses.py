@@ -1,9 +1,8 @@
 """Sends generations to their client, whole or as events, and aborts them if the client leaves."""
 
 import asyncio
-import contextlib
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -58,17 +57,6 @@ def error_response(path: str, status: int, message: str, field: str | None = Non
 def _error(status: int, message: str, field: str | None = None) -> Json:
     kind = _ERROR_TYPES.get(status, "BadRequestError")
     return {"object": "error", "message": message, "type": kind, "param": field, "code": status}
-
-
-def submit_all(manager: TokenizerManager, submissions: Iterable[Generation]) -> list[Generation]:
-    """Runs `submissions`, which is lazy. If one is refused, those before it are aborted."""
-    generations = []
-    with contextlib.ExitStack() as undo:
-        for generation in submissions:
-            generations.append(generation)
-            undo.callback(manager.abort, generation, "Another part of the request was refused.")
-        undo.pop_all()
-    return generations
 
 
 async def merge_streams(streams: Sequence[AsyncIterator[T]]) -> AsyncGenerator[T, None]:

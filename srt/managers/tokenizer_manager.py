@@ -181,11 +181,25 @@ class TokenizerManager:
         grammar: str | None = None,
         logprobs: LogprobOptions | None = None,
         rid: str | None = None,
-        totals: Counter[str] | None = None,
     ) -> list[Generation]:
-        """Queue `n` answers to each prompt in turn, or none. Answer i has the seed plus i.
+        """Queue `n` answers to each prompt in turn, or none. `grammar`: from `compile_grammar`."""
+        resolved = self.resolve_all(prompts, options, defaults, names, hints, n, grammar, logprobs)
+        return [self.queue(prompt_ids, sampling, rid) for prompt_ids, sampling in resolved]
 
-        grammar: from `compile_grammar`
+    def resolve_all(
+        self,
+        prompts: Sequence[list[int]],
+        options: SamplingOptions,
+        defaults: SamplingParams,
+        names: FieldNames,
+        hints: Hints,
+        n: int,
+        grammar: str | None,
+        logprobs: LogprobOptions | None,
+        totals: Counter[str] | None = None,
+    ) -> list[tuple[list[int], SamplingParams]]:
+        """What to `queue`, or RequestError. A prompt's answer i has the seed plus i.
+
         totals: as in `check_batch_size`
         """
         self.check_running()
@@ -196,7 +210,7 @@ class TokenizerManager:
             resolve(it, options, defaults, names, hints, grammar, logprobs) for it in prompts
         ]
         return [
-            self._queue(prompt_ids, replace(sampling, seed=(sampling.seed + index) % 2**63), rid)
+            (prompt_ids, replace(sampling, seed=(sampling.seed + index) % 2**63))
             for prompt_ids, sampling in zip(prompts, resolved, strict=True)
             for index in range(n)
         ]
@@ -245,9 +259,7 @@ class TokenizerManager:
                 "--max-queued-requests."
             )
 
-    def _queue(
-        self, prompt_ids: list[int], sampling: SamplingParams, rid: str | None
-    ) -> Generation:
+    def queue(self, prompt_ids: list[int], sampling: SamplingParams, rid: str | None) -> Generation:
         request_id = next(self._request_ids)
         self._mailbox.send("scheduler", GenerateRequest(request_id, prompt_ids, sampling))
         generation = Generation(request_id, len(prompt_ids), bool(sampling.prediction_ids), rid)
