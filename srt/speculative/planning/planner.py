@@ -8,9 +8,7 @@ from srt.speculative.planning.cost import CostModel
 from srt.speculative.planning.outlook import MOST_DRAFTS, MOST_STEPS, TOPKS
 
 _LEAST_GAIN = 1.03  # estimates are rough, so a close call goes to doing less
-# A batch that has nobody to refill it ends with its unluckiest request, which gains less than the
-# mean and pays for everyone's rows.
-_LEAST_BATCH_GAIN = 1.12
+_LEAST_GAIN_OF_A_CROWD = 1.4
 _MOST_PROMPT_SHARE = 1.5
 _CATCH_UP_ROWS = 3  # what a request's first draft step usually has
 _MOST_BATCH_DRAFTS = 512
@@ -27,7 +25,9 @@ class Load:
 
     @property
     def least_gain(self) -> float:
-        return _LEAST_GAIN if self.requests < 2 else _LEAST_BATCH_GAIN
+        """A batch ends with its unluckiest request, which pays for everyone's rows. The larger
+        the batch, the further that one falls behind the mean."""
+        return min(1 + (_LEAST_GAIN - 1) * self.requests, _LEAST_GAIN_OF_A_CROWD)
 
 
 @dataclass(frozen=True)
