@@ -43,13 +43,13 @@ def level_the_memory() -> None:
     Cpu.zeros = lambda *arguments: zeros(*arguments).zero_()  # type: ignore[method-assign]
     pack, packed = CpuOps.pack_weight, dict[tuple[Any, ...], Any]()
 
-    def pack_once(ops: CpuOps, weight: Any, quantization: str | None = None) -> Any:
+    def pack_once(ops: CpuOps, weight: Any, quantization: str | None = None, *rest: Any) -> Any:
         if not isinstance(weight, Tensor):
-            return pack(ops, weight, quantization)
+            return pack(ops, weight, quantization, *rest)
         sample = weight[:, :: max(weight.shape[1] // 4, 1)].contiguous().view(torch.uint8)
         key = (hashlib.sha1(sample.numpy().data).digest(), weight.shape, ops.dtype, quantization)
         if key not in packed:
-            packed[key] = pack(ops, weight, quantization)
+            packed[key] = pack(ops, weight, quantization, *rest)
         return packed[key]
 
     CpuOps.pack_weight = pack_once  # type: ignore[method-assign, assignment]
