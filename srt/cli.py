@@ -11,7 +11,7 @@ from srt.errors import LaunchError
 COMMANDS = {
     "serve": ("srt.launch_server", "serve a model over HTTP"),
     "train": ("srt.training.command", "train a draft head"),
-    "bench": ("srt.bench.command", "compare plain and speculative decoding"),
+    "bench": ("srt.bench.command", "compare plain and speculative decoding, or any servers"),
     "doctor": ("srt.doctor.command", "check the kernels on this machine"),
 }
 

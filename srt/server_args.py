@@ -3,6 +3,7 @@
 import msgspec
 
 LOW_BIT_TYPES = ("sym_int8", "sym_int4", "asym_int4")  # made at load, from any checkpoint
+TREE_FIELDS = ("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens")
 
 
 class ServerArgs(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,13 +1,13 @@
 """Sends every prompt once to a server, and works out its speeds."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 import msgspec
 from tqdm import tqdm
 
-from srt.bench.client import Answer, Client
+from srt.bench.client import Answer, OpenAIClient
 from srt.bench.prompts import Prompt
 from srt.errors import LaunchError
 
@@ -35,14 +35,14 @@ class Measurement(msgspec.Struct):
     answers: list[Answer]
 
 
-def measure(client: Client, workload: Workload, label: str) -> Measurement:
+def measure(client: OpenAIClient, workload: Workload, label: str) -> Measurement:
     options = {
         "max_tokens": workload.max_tokens,
         "temperature": workload.temperature,
         "seed": workload.seed,
     }
     client.ask(_WARM_UP, options | {"max_tokens": _WARM_UP_TOKENS})
-    (before,) = client.server_info()["internal_states"]
+    tokens_before, rounds_before = _take_counts(client.server_info())
 
     def ask(prompt: Prompt) -> Answer:
         try:
@@ -50,17 +50,14 @@ def measure(client: Client, workload: Workload, label: str) -> Measurement:
         except LaunchError as error:
             raise LaunchError(f"Question {prompt.question_id!r}: {error}") from error
 
-    pool = ThreadPoolExecutor(workload.concurrency)
-    try:
+    with ThreadPool(workload.concurrency) as pool:  # whose threads do not hold up an exit
         started = time.perf_counter()
-        asked = pool.map(ask, workload.prompts)
+        asked = pool.imap(ask, workload.prompts)
         answers = list(tqdm(asked, desc=label, total=len(workload.prompts), unit="prompt"))
         seconds = time.perf_counter() - started
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for open requests
 
     server_info = client.server_info()
-    (after,) = server_info.pop("internal_states")
+    tokens, rounds = _take_counts(server_info)
     return Measurement(
         decode_speed=decode_speed(answers),
         decode_speed_by_group={
@@ -69,12 +66,16 @@ def measure(client: Client, workload: Workload, label: str) -> Measurement:
         },
         prefill_speed=prefill_speed(answers),
         overall_speed=ratio(sum(answer.completion_tokens for answer in answers), seconds),
-        tokens_per_round=ratio(
-            after["round_tokens"] - before["round_tokens"], after["rounds"] - before["rounds"]
-        ),
+        tokens_per_round=ratio(tokens - tokens_before, rounds - rounds_before),
         server_info=server_info,
         answers=answers,
     )
+
+
+def _take_counts(server_info: dict[str, Any]) -> tuple[int, int]:
+    """The tokens that rounds have given, and the rounds. Only our own server tells them."""
+    (state,) = server_info.pop("internal_states", [{}])
+    return state.get("round_tokens", 0), state.get("rounds", 0)
 
 
 def decode_speed(answers: list[Answer]) -> float | None:

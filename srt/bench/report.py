@@ -6,8 +6,7 @@ from typing import Any
 import msgspec
 
 from srt.bench.measure import Measurement, Workload, ratio
-
-_TREE = ("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens")
+from srt.server_args import TREE_FIELDS
 
 
 class Run(msgspec.Struct):
@@ -15,7 +14,8 @@ class Run(msgspec.Struct):
     flags: list[str]
     measurement: Measurement | None = None
     error: str | None = None  # why there is no measurement
-    # Against plain decoding on the same backend:
+    url: str | None = None  # of a server that the bench did not start
+    # Against plain decoding on the same backend, or against the first URL:
     speedup: float | None = None
     differing_questions: list[int | str] | None = None
 
@@ -48,15 +48,22 @@ def format_report(report: Report) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
+def describe_workload(workload: Workload) -> str:
+    return (
+        f"{len(workload.prompts)} prompts, {workload.concurrency} at a time, up to "
+        f"{workload.max_tokens} tokens each, temperature {workload.temperature:g}"
+    )
+
+
+def printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)
+
+
 def _configuration(report: Report, first: Measurement) -> list[str]:
-    server, workload = first.server_info, report.workload
-    facts = {
-        "command": shlex.join(report.command),
-        **report.machine,
-        "model": f"{server['model_path']}, {server['dtype']} on {server['device']}",
-        "workload": f"{len(workload.prompts)} prompts, {workload.concurrency} at a time, up to "
-        f"{workload.max_tokens} tokens each, temperature {workload.temperature:g}",
-    }
+    facts = {"command": shlex.join(report.command), **report.machine}
+    if server := first.server_info:
+        facts["model"] = f"{server['model_path']}, {server['dtype']} on {server['device']}"
+    facts["workload"] = describe_workload(report.workload)
     return [f"{name:<12} {fact}" for name, fact in facts.items()]
 
 
@@ -67,7 +74,7 @@ def _summary_table(measured: list[tuple[Run, Measurement]]) -> list[str]:
         rows.append(
             [
                 run.name,
-                result.server_info["attention_backend"],
+                result.server_info.get("attention_backend", "-"),
                 _tree(result.server_info),
                 _number(result.decode_speed, "{:.1f}"),
                 _number(run.speedup, "{:.2f}x"),
@@ -84,13 +91,14 @@ def _group_table(measured: list[tuple[Run, Measurement]]) -> list[str]:
     rows = [["decode tok/s", *(run.name for run, _ in measured)]]
     for group in measured[0][1].decode_speed_by_group:
         speeds = (result.decode_speed_by_group[group] for _, result in measured)
-        name = group if group.isprintable() else repr(group)
-        rows.append([name, *(_number(speed, "{:.1f}") for speed in speeds)])
+        rows.append([printable(group), *(_number(speed, "{:.1f}") for speed in speeds)])
     return _align(rows)
 
 
 def _verdict(runs: list[Run]) -> list[str]:
-    failures = [f"FAILED: {run.name}: {run.error}" for run in runs if run.error]
+    failures = [f"FAILED: {run.name}: {printable(run.error)}" for run in runs if run.error]
+    if runs[0].url:  # other servers promise no equal texts
+        return failures
     differences = [
         f"TEXTS DIFFER: {run.name} and plain decoding, on questions {run.differing_questions}"
         for run in runs
@@ -105,9 +113,9 @@ def _verdict(runs: list[Run]) -> list[str]:
 
 
 def _tree(server_info: dict[str, Any]) -> str:
-    if server_info["speculative_algorithm"] is None:
+    if server_info.get("speculative_algorithm") is None:
         return "-"
-    sizes = [server_info[name] for name in _TREE]
+    sizes = [server_info[name] for name in TREE_FIELDS]
     return "/".join(str(size or "auto") for size in sizes) if any(sizes) else "auto"
 
 

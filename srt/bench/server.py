@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
@@ -21,23 +21,34 @@ _STOP_SECONDS = 10
 @contextlib.contextmanager
 def running_server(args: ServerArgs) -> Iterator[str]:
     """Gives the URL once it is ready. Its warnings, errors and download bars go to our stderr."""
-    with socket.create_server((args.host, 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port(args.host)
+    # The server must import what we do, and not what lies in the working folder.
+    command = [sys.executable, "-P", "-m", "srt.launch_server", *to_flags(replace(args, port=port))]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with running(command, lambda: _is_listening(args.host, port), environment):
+        yield f"http://{args.host}:{port}"
+
+
+def free_port(host: str) -> int:
+    with socket.create_server((host, 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+@contextlib.contextmanager
+def running(
+    command: list[str], is_ready: Callable[[], bool], environment: dict[str, str] | None = None
+) -> Iterator[None]:
     process = subprocess.Popen(
-        # The server must import what we do, and not what lies in the working folder.
-        [sys.executable, "-P", "-m", "srt.launch_server", *to_flags(replace(args, port=port))],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        stdin=subprocess.DEVNULL,
-        stdout=sys.stderr,
+        command, env=environment, stdin=subprocess.DEVNULL, stdout=sys.stderr
     )
     # Unwind on SIGTERM as on Ctrl-C, or the server would outlive us.
     previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        while not _is_listening(args.host, port):
+        while not is_ready():
             if process.poll() is not None:
                 raise LaunchError("The server did not start. Its message is above.")
             time.sleep(0.1)
-        yield f"http://{args.host}:{port}"
+        yield
     finally:
         process.terminate()
         try:

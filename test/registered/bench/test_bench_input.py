@@ -115,6 +115,15 @@ def test_each_backend_runs_plain_a_chain_and_a_tree(flags, chain, tree):
         (["--output", "absent/out.json"], "cannot be written"),
         (["--output", "."], "cannot be written"),
         (["--prompts", "one.jsonl", "--output", "./one.jsonl"], "overwrite the prompts"),
+        (["--chart", "chart.png"], "must end in .svg"),
+        (["--chart", "a.svg", "--output", "./a.svg"], "overwrite the file of --output"),
+        (["--url", "localhost:8080"], "is not like http://"),
+        (["--url", "file:///v1"], "is not like http://"),
+        (["--url", "http://127.0.0.1:port"], "is not like http://"),
+        (["--url", "http://me:key@127.0.0.1:1"], "with --api-key"),
+        (["--url", "http://127.0.0.1:1", "--api-key", "a\nb"], "a header cannot hold"),
+        (["--url", "http://127.0.0.1:1", "--dtype", "fp32"], "--dtype cannot be used with --url"),
+        (["--url", "http://127.0.0.1:1", "--attention-backends", "cpu"], "not allowed with"),
     ],
 )
 def test_bad_flags_are_refused_at_once(flags, cause, tmp_path, monkeypatch, capsys):
