@@ -8,6 +8,7 @@ import msgspec
 
 from srt.errors import LaunchError
 from srt.flag_values import COUNT, MAX_COUNT, choice, flag_names
+from srt.speculative.lookup import LOOKUP_DRAFTERS
 
 logger = logging.getLogger(__name__)
 
@@ -129,7 +130,7 @@ def translate_drafter(given: dict[str, Any]) -> None:
 
 def translate_tree(given: dict[str, Any]) -> None:
     """Rewrites the flags that shape the tree, whose meaning depends on the algorithm."""
-    is_ngram = given["speculative_algorithm"] == "NGRAM"
+    is_ngram = given["speculative_algorithm"] in LOOKUP_DRAFTERS
     if breadth := given.pop("speculative_ngram_max_bfs_breadth", None):
         source = "--speculative-ngram-max-bfs-breadth"
         if not is_ngram:

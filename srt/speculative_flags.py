@@ -7,11 +7,11 @@ from typing import Any
 from srt.errors import LaunchError
 from srt.flag_values import COUNT, choice, flag_names, quantization
 from srt.foreign_flags import add_foreign_flags, translate_drafter, translate_tree
-from srt.server_args import ServerArgs
+from srt.server_args import TREE_FIELDS, ServerArgs
+from srt.speculative.lookup import LOOKUP_DRAFTERS
 
 logger = logging.getLogger(__name__)
 
-_TREE_FIELDS = ("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens")
 _MODEL_PREFIXES = ("speculative_draft_", "speculative_token_map", "speculative_online_")
 _DEFAULTS = ServerArgs(model_path="")
 
@@ -20,7 +20,7 @@ def add_speculative_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("speculation").add_argument
     add(
         "--speculative-algorithm",
-        **choice("EAGLE", "EAGLE3", "STANDALONE", "NGRAM", aliases={"nextn": "EAGLE"}),
+        **choice("EAGLE", "EAGLE3", "STANDALONE", *LOOKUP_DRAFTERS, aliases={"nextn": "EAGLE"}),
         help="default: what the draft is, or else plain decoding",
     )
     add(
@@ -70,15 +70,15 @@ def resolve_speculative_flags(given: dict[str, Any]) -> None:
         given["speculative_algorithm"] = _algorithm_of(path, revision)
     translate_tree(given)
 
-    has_tree = any(name in given for name in _TREE_FIELDS)
+    has_tree = any(name in given for name in TREE_FIELDS)
     if has_tree:
         _refuse(
             _starting(given, "speculative_adaptive"),
             "with a tree or a number of speculative tokens. Leave those out, and the tree adapts",
         )
-    if given["speculative_algorithm"] == "NGRAM":
-        _refuse(_starting(given, *_MODEL_PREFIXES), "with NGRAM, which has no draft model")
-        _check_ngram_tree(*map(given.get, _TREE_FIELDS))
+    if (algorithm := given["speculative_algorithm"]) in LOOKUP_DRAFTERS:
+        _refuse(_starting(given, *_MODEL_PREFIXES), f"with {algorithm}, which has no draft model")
+        _check_ngram_tree(*map(given.get, TREE_FIELDS))
     elif has_tree:
         _refuse(
             _starting(given, "speculative_ngram_"),
@@ -131,11 +131,11 @@ def _check_ngram_tree(steps: int | None, topk: int | None, nodes: int | None) ->
 
 
 def _resolve_model_tree(given: dict[str, Any]) -> None:
-    if missing := [name for name in _TREE_FIELDS if name not in given]:
+    if missing := [name for name in TREE_FIELDS if name not in given]:
         raise LaunchError(
-            f"Give all of {flag_names(*_TREE_FIELDS)}, or none. Missing: {flag_names(*missing)}."
+            f"Give all of {flag_names(*TREE_FIELDS)}, or none. Missing: {flag_names(*missing)}."
         )
-    steps, topk, nodes = (given[name] for name in _TREE_FIELDS)
+    steps, topk, nodes = (given[name] for name in TREE_FIELDS)
     drafted = 1 + topk + (steps - 1) * topk**2
     if topk == 1 and nodes != drafted:
         logger.warning(

@@ -36,6 +36,7 @@ from srt.managers.sampling_options import (
 from srt.sampling.grammar import GrammarKind
 from srt.sampling.params import LogprobOptions, SamplingParams
 from srt.server_args import ServerArgs
+from srt.speculative.lookup import LOOKUP_DRAFTERS
 
 logger = logging.getLogger(__name__)
 
@@ -305,7 +306,7 @@ class TokenizerManager:
 def _why_no_predictions(args: ServerArgs) -> str | None:
     if args.speculative_algorithm is None:
         return "needs a server that speculates; launch it with --speculative-algorithm NGRAM"
-    if args.speculative_algorithm != "NGRAM" and args.speculative_num_steps is not None:
+    if args.speculative_algorithm not in LOOKUP_DRAFTERS and args.speculative_num_steps:
         return (
             "cannot join a draft model's fixed tree; launch the server without "
             "--speculative-num-steps, --speculative-eagle-topk and --speculative-num-draft-tokens"

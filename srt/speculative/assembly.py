@@ -27,8 +27,8 @@ from srt.speculative.draft_loader import DraftLoader
 from srt.speculative.draft_source import DraftSource
 from srt.speculative.drafter import ModelDrafter
 from srt.speculative.features import FeatureStore, feature_dtype
-from srt.speculative.ngram.drafter import NgramDrafter
-from srt.speculative.planned_tree import NgramLimits, PlannedTree
+from srt.speculative.lookup import create_lookup_drafter
+from srt.speculative.planned_tree import LookupLimits, PlannedTree
 from srt.speculative.planning.cost import CostModel
 from srt.speculative.planning.measure import MOST_MEASURED_ROWS, measure
 from srt.speculative.planning.outlook import MOST_DRAFTS, MOST_TOPK
@@ -177,7 +177,7 @@ class Assembly:
         self, target: ModelRunner, drafter: ModelDrafter | None, sources: str
     ) -> Speculation:
         args, nodes = self.args, self.args.speculative_num_draft_tokens
-        limits = NgramLimits(
+        limits = LookupLimits(
             nodes and nodes - 1,
             args.speculative_num_steps or MOST_DRAFTS,
             args.speculative_eagle_topk or MOST_DRAFTS,
@@ -190,5 +190,5 @@ class Assembly:
             else "in a tree that is planned for each round, and is empty when nothing would pay",
         )
         costs = CostModel(measure(target), measure(drafter.runner) if drafter else None)
-        ngrams = NgramDrafter(args, self.backend.ops)
-        return PlannedTree(Planner(costs), self.device, ngrams, limits, drafter, perf_counter)
+        lookup = create_lookup_drafter(args, self.backend.ops)
+        return PlannedTree(Planner(costs), self.device, lookup, limits, drafter, perf_counter)

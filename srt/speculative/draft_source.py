@@ -12,6 +12,7 @@ from srt.models.heads.folder import is_head, read_head_config
 from srt.models.hub import fetch_file, fetch_head
 from srt.server_args import ServerArgs
 from srt.speculative.head_catalog import choose_head
+from srt.speculative.lookup import LOOKUP_DRAFTERS
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ class DraftSource(msgspec.Struct, frozen=True):
 
 
 def find_draft(args: ServerArgs, target: ModelConfig) -> DraftSource | None:
-    if args.speculative_algorithm in (None, "NGRAM"):
+    if args.speculative_algorithm in (None, *LOOKUP_DRAFTERS):
         return None
     standalone = args.speculative_algorithm == "STANDALONE"
     source = _standalone(args) if standalone else _head(_head_folder(args, target), target)

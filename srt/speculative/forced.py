@@ -15,8 +15,8 @@ from srt.speculative.tree import HostTree, Tree
 def forced_chain(request: Request, most_drafts: int) -> HostTree:
     chain = HostTree.root()
     if request.constraint:
-        left = request.sampling.max_new_tokens - request.answer_length
-        for token in request.constraint.forced_after(())[: max(min(most_drafts, left - 1), 0)]:
+        length = max(min(most_drafts, request.tokens_left - 1), 0)
+        for token in request.constraint.forced_after(())[:length]:
             chain.add(token, len(chain) - 1, 1.0, Origin.GRAMMAR)
     return chain
 

@@ -38,6 +38,10 @@ class Request:
         return len(self.token_ids) - self.prompt_length
 
     @property
+    def tokens_left(self) -> int:
+        return self.sampling.max_new_tokens - self.answer_length
+
+    @property
     def wants_drafts(self) -> bool:
         return self.sampling.speculation and len(self.token_ids) <= self.most_drafted_length
 
@@ -61,6 +65,10 @@ class Job:
     @property
     def reaches_root(self) -> bool:
         return len(self.trunk) == len(self.request.token_ids)
+
+    @property
+    def can_draft(self) -> bool:
+        return bool(self.spare_slots) and self.request.wants_drafts
 
     @cached_property
     def scored_ids(self) -> list[int]:

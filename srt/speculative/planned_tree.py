@@ -8,34 +8,25 @@ import torch
 from torch import Tensor
 
 from srt.model_executor.device import Device
-from srt.speculative.acceptance import AcceptanceWatch
 from srt.speculative.drafter import ModelDrafter
 from srt.speculative.forced import merge_chains
-from srt.speculative.job import Job, Outcome, Request
-from srt.speculative.ngram.drafter import NgramDrafter
+from srt.speculative.job import Outcome, Request
+from srt.speculative.lookup import LookupDrafter
 from srt.speculative.planning.cost import Pass
 from srt.speculative.planning.guide import LearnedGuide
-from srt.speculative.planning.outlook import (
-    MOST_DRAFTS,
-    MOST_STEPS,
-    Outlook,
-)
-from srt.speculative.planning.planner import PROBE, DraftPlan, Load, Planner
+from srt.speculative.planning.model_policy import FEW_REQUESTS, ROUNDS_BETWEEN_TRIES, ModelPolicy
+from srt.speculative.planning.outlook import MOST_DRAFTS, MOST_STEPS
+from srt.speculative.planning.planner import DraftPlan, Load, Planner
 from srt.speculative.planning.shares import share_rows
 from srt.speculative.speculation import Drafts, Round, Speculation
 from srt.speculative.tree import HostTree, Tree, TreeShape
 
 _LEAST_CHANCE = 0.02  # even a free row takes time to draft
-_USUAL_ROWS_BEHIND = MOST_STEPS + 2
-_FEW_REQUESTS = 2
-_LEAST_UNTRIED_GAIN = 1.5  # a whole batch's catching up is lost if the model proves useless
-_PROBE_SHARE = 0.005  # of the time, for finding out whether a model that is off should be
-_ROUNDS_BETWEEN_TRIES = 16  # of a drafter that takes more time than it saves
 
 
 @dataclass(frozen=True)
-class NgramLimits:
-    """From the tree flags, under NGRAM."""
+class LookupLimits:
+    """From the tree flags, where there is no model."""
 
     drafts: int | None = None  # verify this many, if there are so many, whatever they cost
     depth: int = MOST_DRAFTS
@@ -47,198 +38,135 @@ class PlannedTree(Speculation):
         self,
         planner: Planner,
         device: Device,
-        ngrams: NgramDrafter,
-        limits: NgramLimits,
+        lookup: LookupDrafter,
+        limits: LookupLimits,
         model: ModelDrafter | None,
         clock: Callable[[], float],
     ) -> None:
         self.spare_slots = limits.drafts or MOST_DRAFTS
         self._planner, self._device, self._clock = planner, device, clock
-        self._ngrams, self._limits, self._model = ngrams, limits, model
-        self._outlooks = [Outlook(), Outlook()]  # for greedy requests, and for sampled ones
-        self._usual_answer = 128.0  # tokens
-        self._ngram_balance = 0.0  # seconds saved less seconds spent, in a recent round
-        self._probe_credit = 0.0  # seconds
-        self._hopeless_occasion: object = None
-        self._watch = AcceptanceWatch()
+        self._lookup, self._limits = lookup, limits
+        self._model = ModelPolicy(planner, model) if model else None
+        self._lookup_balance = 0.0  # seconds saved less seconds spent, in a recent round
         self._rounds = 0
         self._now = _Notes(Load(0, 0, 0, 0))
 
     def draft(self, round: Round) -> Drafts | None:
         self._rounds += 1
-        self._now = now = _Notes(_load(round), started=self._clock())
+        before, load = self._now, _load(round)
+        self._now = now = _Notes(load, started=self._clock(), plain_seconds=before.plain_seconds)
         if self._model:
-            self._model.forget(round.jobs)
+            self._model.begin(round.jobs, before.plain_seconds if before.load.requests else 0)
+        # Where nothing paid, nothing will until the batch changes or a drafter gets its next try.
+        # Planning and learning in between would cost 1% of the time.
+        is_same = (load.requests, load.rows) == (before.load.requests, before.load.rows)
+        if before.is_fruitless and is_same and self._rounds % ROUNDS_BETWEEN_TRIES:
+            now.is_fruitless = now.rests = True
+            return None
         drafts = self._choose(round) if round.drafting else None
         now.drafts, now.drafted = sum(drafts.counts) if drafts else 0, self._clock()
         return drafts
 
     def to_read(self, logits: Tensor) -> list[Tensor]:
         now = self._now
-        now.recycles = now.uses_ngrams or not now.load.requests
-        return [self._ngrams.look_at(logits)] * now.recycles + now.candidates
+        now.teaches_lookup = now.uses_lookup or not now.load.requests
+        return ([self._lookup.look_at(logits)] if now.teaches_lookup else []) + now.candidates
 
     def finish(self, round: Round, outcomes: Sequence[Outcome], read: list[np.ndarray]) -> None:
-        now, verified = self._now, self._clock()
-        if round.answering:  # else the device may still be at work
-            self._learn_costs(verified)
-        if now.recycles:
-            self._ngrams.learn(round.answering, outcomes, read.pop(0))
-        if now.uses_ngrams:
-            spent = now.ngram_seconds + self._clock() - verified
-            self._ngram_balance += 0.05 * (now.ngram_saving - spent - self._ngram_balance)
-        if self._model:
+        now, model, verified = self._now, self._model, self._clock()
+        if now.teaches_lookup:
+            self._lookup.learn(round.answering, outcomes, read.pop(0))
+        if now.uses_lookup:
+            spent = now.lookup_seconds + self._clock() - verified
+            self._lookup_balance += 0.05 * (now.lookup_saving - spent - self._lookup_balance)
+        if not now.rests:
+            self._learn_costs(round, verified)
+        if model:
             # A batch that is not drafted for would copy a row of logits each, for nothing.
-            is_useful = bool(self._model.passes) or len(round.answering) <= _FEW_REQUESTS
-            self._model.remember(round.answering, outcomes, is_useful)
-            self._learn_acceptance(round.drafting, outcomes, read)
-            self._read_prompt(self._model, round)
+            is_useful = bool(model.drafter.passes) or len(round.answering) <= FEW_REQUESTS
+            model.drafter.remember(round.answering, outcomes, is_useful)
+            model.learn(round.drafting, outcomes, read)
+            _read_lone_prompt(model, round)
 
     def plain_seconds(self) -> float:
-        load = self._now.load
-        return float(self._planner.costs.target(load.rows, load.keys, load.all_requests))
+        return self._now.plain_seconds
 
     def release(self, request: Request) -> None:
-        self._usual_answer += 0.2 * (request.answer_length - self._usual_answer)
+        self._now.is_fruitless = False
+        if self._model:
+            self._model.release(request)
 
     def forget_texts(self) -> None:
-        self._ngrams.forget_texts()
+        self._lookup.forget_texts()
 
     def _choose(self, round: Round) -> Drafts | None:
         planner, now, load, fixed = self._planner, self._now, self._now.load, self._limits.drafts
         if not fixed and planner.is_busy_with_prompts(load):
             return None
-        trees = self._propose_ngrams(round)
+        trees = self._look_up(round)
         chances = [tree.chances[1:] for tree in trees]
         cut, counts = share_rows(planner, chances, load)
-        now.ngram_saving = load.requests * (1 / planner.plain_rate(load) - 1 / cut.rate)
-        now.ngram_seconds = self._clock() - now.started
+        now.lookup_saving = load.requests * (1 / planner.plain_rate(load) - 1 / cut.rate)
+        now.lookup_seconds = self._clock() - now.started
 
-        if self._model and (plan := self._plan_or_probe(self._model, round.drafting, cut.rate)):
+        if self._model and (plan := self._model.plan_or_probe(round.drafting, load, cut.rate)):
             return self._draft_with_model(self._model, round, plan, trees)
         counts = [*map(len, chances)] if fixed else counts
         if not any(counts):
+            now.is_fruitless = not now.uses_lookup
             return None
         tree, slots = Tree.upload(self._device, trees), round.spare_slots(self._device)
         return Drafts.of(tree, counts, slots, self._device)
 
-    def _propose_ngrams(self, round: Round) -> list[HostTree]:
+    def _look_up(self, round: Round) -> list[HostTree]:
         limits, now = self._limits, self._now
-        is_due = self._ngram_balance >= 0 or self._rounds % _ROUNDS_BETWEEN_TRIES == 0
-        is_asked = limits.drafts or any(
-            it.request.sampling.prediction_ids or it.request.constraint for it in round.drafting
-        )
-        now.uses_ngrams = bool(is_due or is_asked)
-        if not now.uses_ngrams:
-            return [HostTree.root() for _ in round.drafting]
+        requests = [job.request for job in round.drafting]
+        is_due = self._lookup_balance >= 0 or self._rounds % ROUNDS_BETWEEN_TRIES == 0
+        is_asked = any(it.sampling.prediction_ids or it.constraint for it in requests)
+        now.uses_lookup = bool(is_due or is_asked or limits.drafts)
+        if not now.uses_lookup:
+            return [HostTree.root() for _ in requests]
         least = 0 if limits.drafts else max(self._planner.least_chance(now.load), _LEAST_CHANCE)
         return [
-            self._ngrams.propose(
-                job.request, round.room, least, min(limits.depth, _left(job) - 1), limits.topk
+            self._lookup.propose(
+                request, round.room, least, min(limits.depth, request.tokens_left - 1), limits.topk
             )
-            for job in round.drafting
+            for request in requests
         ]
 
-    def _plan_or_probe(
-        self, model: ModelDrafter, jobs: Sequence[Job], rate_without: float
-    ) -> DraftPlan | None:
-        """A model that never ran could not show that it has become cheaper or better."""
-        load = self._now.load
-        self._probe_credit += _PROBE_SHARE * self.plain_seconds()
-        if (plan := self._plan(model, jobs, load, rate_without)) is None:
-            if self._rounds % _ROUNDS_BETWEEN_TRIES:
-                return None
-            rows = sum(map(model.rows_behind, jobs))
-            if self._probe_credit < self._planner.costs.draft(rows, load.keys, len(jobs)):
-                return None
-        self._probe_credit = 0
-        return plan or PROBE
-
-    def _plan(
-        self, model: ModelDrafter, jobs: Sequence[Job], load: Load, rate_without: float
-    ) -> DraftPlan | None:
-        """None if the model drafter is not worth running."""
-        outlook = self._outlook(jobs)
-        occasion = (outlook, load.requests, load.rows, self._rounds // _ROUNDS_BETWEEN_TRIES)
-        if occasion == self._hopeless_occasion:  # planning again would cost 1% of a plain round
-            return None
-        plan = self._planner.plan(outlook.worth, load)
-        is_gamble = len(jobs) > _FEW_REQUESTS and not outlook.is_tried
-        least_gain = _LEAST_UNTRIED_GAIN if is_gamble else load.least_gain
-        if plan.rate <= least_gain * self._planner.plain_rate(load):
-            self._hopeless_occasion = occasion
-            return None
-        if plan.rate <= rate_without:
-            return None
-        behind = sum(max(self._rows_behind(model, job) - _USUAL_ROWS_BEHIND, 0) for job in jobs)
-        tokens = sum(map(self._likely_left, jobs))
-        pays = self._planner.pays(plan, rate_without, behind, tokens, load.least_gain)
-        return plan if pays else None
-
     def _draft_with_model(
-        self, model: ModelDrafter, round: Round, plan: DraftPlan, ngram_trees: list[HostTree]
+        self, model: ModelPolicy, round: Round, plan: DraftPlan, looked_up: list[HostTree]
     ) -> Drafts | None:
         jobs, device, now = round.drafting, self._device, self._now
         # Where chances can be read for nothing, they decide the depth and each request's share.
         steps = MOST_STEPS if device.shares_memory else plan.steps
-        steps = min(steps, max(max(map(_left, jobs)) - 1, 1))
+        steps = min(steps, max(1, *(job.request.tokens_left - 1 for job in jobs)))
         shape = TreeShape(steps, plan.topk, 1 + MOST_DRAFTS).within(round.room)
-        guide = LearnedGuide(self._outlooks, self._outlook(jobs), jobs, plan, device)
+        guide = LearnedGuide(model.outlooks, model.outlook(jobs), jobs, plan, device)
         slots, started = round.spare_slots(device), self._clock()
-        tree = model.propose(jobs, shape, slots, guide)
+        tree = model.drafter.propose(jobs, shape, slots, guide)
         now.model_seconds = self._clock() - started
         now.candidates = [tree.indices(), torch.cat(guide.bands, 1)]
 
         counts = [min(plan.drafts, shape.nodes - 1)] * len(jobs)
-        chains = [whole.first_chain() for whole in ngram_trees]
-        tree = merge_chains(tree, chains, device)
+        tree = merge_chains(tree, [whole.first_chain() for whole in looked_up], device)
         if device.shares_memory:
             chances = tree.best(1 + round.room).chances[:, 1:].tolist()
             _, counts = share_rows(self._planner, chances, now.load, now.model_seconds)
         return Drafts.of(tree, counts, slots, device) if any(counts) else None
 
-    def _learn_costs(self, verified: float) -> None:
+    def _learn_costs(self, round: Round, verified: float) -> None:
         now, load, costs = self._now, self._now.load, self._planner.costs
         target = [Pass(load.rows + now.drafts, load.keys, load.all_requests)]
-        draft = self._model.passes if self._model else []
-        if self._device.shares_memory:
+        draft = self._model.drafter.passes if self._model else []
+        if not round.answering:
+            pass  # nothing was read, so the device may still be at work
+        elif self._device.shares_memory:
             costs.learn(target, [], verified - now.drafted)
             costs.learn([], draft, now.model_seconds)
         else:  # only the round's end is a known point in the device's work
-            costs.learn(target, draft, verified - now.started - now.ngram_seconds)
-
-    def _learn_acceptance(
-        self, jobs: Sequence[Job], outcomes: Sequence[Outcome], read: list[np.ndarray]
-    ) -> None:
-        rounds: list[list[tuple[HostTree, Sequence[int], Sequence[int]]]] = [[], []]
-        for row, job in enumerate(jobs if read else ()):
-            token_ids, parents, depths, origins = read[0][:, row].tolist()
-            tree = HostTree(token_ids, parents, depths, origins, [])
-            bands = [0, *read[1][row].tolist()]
-            rounds[job.request.is_sampled].append((tree, bands, outcomes[row].token_ids))
-        for outlook, own in zip(self._outlooks, rounds, strict=True):
-            self._watch.note(len(own), outlook.learn(own))
-
-    def _read_prompt(self, model: ModelDrafter, round: Round) -> None:
-        """A lone request's prompt is read along with the target, so that its answer flows evenly.
-        Under load the draft reads nothing until it is needed."""
-        [job, *others] = round.jobs
-        if others or round.waiting or round.drafting or not job.request.wants_drafts:
-            return
-        load = Load(1, 1, len(job.request.token_ids), 1)
-        if self._plan(model, [job], load, self._planner.plain_rate(load)):
-            model.catch_up([job])
-
-    def _outlook(self, jobs: Sequence[Job]) -> Outlook:
-        return self._outlooks[2 * sum(job.request.is_sampled for job in jobs) > len(jobs)]
-
-    def _rows_behind(self, model: ModelDrafter, job: Job) -> int:
-        return model.rows_behind(job) + len(job.request.token_ids) - len(job.trunk)
-
-    def _likely_left(self, job: Job) -> float:
-        """An answer that has run past the usual length is taken to be half done."""
-        length = job.request.answer_length
-        return min(_left(job), max(self._usual_answer - length, length, 8))
+            costs.learn(target, draft, verified - now.started - now.lookup_seconds)
+        now.plain_seconds = float(costs.target(load.rows, load.keys, load.all_requests))
 
 
 @dataclass
@@ -249,10 +177,13 @@ class _Notes:
     started: float = 0
     drafted: float = 0
     drafts: int = 0
-    uses_ngrams: bool = False
-    recycles: bool = False
-    ngram_seconds: float = 0
-    ngram_saving: float = 0
+    plain_seconds: float = 0
+    is_fruitless: bool = False  # neither drafter was worth running
+    rests: bool = False
+    uses_lookup: bool = False
+    teaches_lookup: bool = False
+    lookup_seconds: float = 0
+    lookup_saving: float = 0
     model_seconds: float = 0
     candidates: list[Tensor] = field(default_factory=list)  # the model's, and their bands
 
@@ -263,5 +194,10 @@ def _load(round: Round) -> Load:
     return Load(len(round.drafting), rows, keys, len(round.jobs))
 
 
-def _left(job: Job) -> int:
-    return job.request.sampling.max_new_tokens - job.request.answer_length
+def _read_lone_prompt(model: ModelPolicy, round: Round) -> None:
+    """The draft reads it along with the target, so that the answer flows evenly. Under load the
+    draft reads nothing until it is needed."""
+    [job, *others] = round.jobs
+    is_lone_prompt = not (others or round.waiting or round.drafting)
+    if is_lone_prompt and job.request.wants_drafts and model.would_draft_for(job):
+        model.drafter.catch_up([job])

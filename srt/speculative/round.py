@@ -7,7 +7,6 @@ from time import perf_counter
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from srt.model_executor.batch import build_batch
@@ -16,6 +15,7 @@ from srt.sampling.params import TokenLogprob
 from srt.sampling.sampler import Sampler
 from srt.speculative.features import Observer
 from srt.speculative.job import Job, Outcome
+from srt.speculative.prompt_scores import score_prompts
 from srt.speculative.speculation import Drafts, Round, Speculation
 from srt.speculative.verifier import verify
 
@@ -41,30 +41,17 @@ class Decoder:
     def run_round(self, jobs: Sequence[Job], waiting: int) -> RoundResult:
         """Prompt chunks and trees share the target's pass."""
         started = self.clock()
-        order = sorted(jobs, key=lambda job: (not job.reaches_root, not _can_draft(job)))
-        answering = [job for job in order if job.reaches_root]
-        round = Round([*filter(_can_draft, answering)], answering, order, waiting)
+        round = Round.of(jobs, waiting)
         drafts = self.guarded(lambda speculation: speculation.draft(round))
         drafted = self.clock()
 
-        segments = [job.segment() for job in order]
-        batch = build_batch(self.target.device, segments, drafts.nodes if drafts else None)
-        output = self.target.forward(batch)
-        for observer in self.observers:
-            observer.observe(batch, output)
-        logits, scored = self._score_prompts(order, drafts, output.logits)
-        outcomes: list[Outcome] = []
-        read: list[np.ndarray] = []
-        if answering:
-            wanted = self.guarded(lambda speculation: speculation.to_read(logits))
-            outcomes, read = verify(answering, drafts, logits, self.sampler, wanted)
+        logits = self._run_target(round, drafts)
+        logits, scored = score_prompts(round.jobs, drafts, logits, self.sampler)
+        outcomes, read = self._verify(round, drafts, logits)
         verifying = self.clock() - drafted
 
         self.guarded(lambda speculation: speculation.finish(round, outcomes, read))
-        outcome_of = {id(job): outcome for job, outcome in zip(answering, outcomes, strict=True)}
-        for key, logprobs in scored.items():
-            outcome_of[key] = replace(outcome_of.get(key, Outcome()), prompt_logprobs=logprobs)
-        in_order = [outcome_of.get(id(job), Outcome()) for job in jobs]
+        in_order = _by_job(jobs, round, outcomes, scored)
         return RoundResult(in_order, self.clock() - started - verifying, verifying)
 
     def guarded(self, call: Callable[[Speculation], T]) -> T:
@@ -80,22 +67,30 @@ class Decoder:
             self.speculation = Speculation()
             return call(self.speculation)
 
-    def _score_prompts(
-        self, jobs: Sequence[Job], drafts: Drafts | None, logits: Tensor
-    ) -> tuple[Tensor, dict[int, list[TokenLogprob]]]:
-        """The logits of roots and drafts alone, and from the others the logprobs by a job's id."""
-        if not any(job.scored_ids for job in jobs):
-            return logits, {}
-        counts = iter(drafts.counts if drafts else ())
-        sizes = [(len(job.scored_ids), job.reaches_root + next(counts, 0)) for job in jobs]
-        parts = logits.split([size for pair in sizes for size in pair])
-        scored = {
-            id(job): self.sampler.logprobs(rows, job.scored_ids, options)
-            for job, rows in zip(jobs, parts[::2], strict=True)
-            if len(rows) and (options := job.request.sampling.logprobs)
-        }
-        return torch.cat(parts[1::2]), scored
+    def _run_target(self, round: Round, drafts: Drafts | None) -> Tensor:
+        segments = [job.segment() for job in round.jobs]
+        batch = build_batch(self.target.device, segments, drafts.nodes if drafts else None)
+        output = self.target.forward(batch)
+        for observer in self.observers:
+            observer.observe(batch, output)
+        return output.logits
+
+    def _verify(
+        self, round: Round, drafts: Drafts | None, logits: Tensor
+    ) -> tuple[list[Outcome], list[np.ndarray]]:
+        if not round.answering:
+            return [], []
+        wanted = self.guarded(lambda speculation: speculation.to_read(logits))
+        return verify(round.answering, drafts, logits, self.sampler, wanted)
 
 
-def _can_draft(job: Job) -> bool:
-    return bool(job.spare_slots) and job.request.wants_drafts
+def _by_job(
+    jobs: Sequence[Job],
+    round: Round,
+    outcomes: list[Outcome],
+    scored: dict[int, list[TokenLogprob]],
+) -> list[Outcome]:
+    outcome_of = dict(zip(map(id, round.answering), outcomes, strict=True))
+    for key, logprobs in scored.items():
+        outcome_of[key] = replace(outcome_of.get(key, Outcome()), prompt_logprobs=logprobs)
+    return [outcome_of.get(id(job)) or Outcome() for job in jobs]

@@ -24,6 +24,12 @@ class Round:
     jobs: list[Job]
     waiting: int  # requests that are not yet admitted
 
+    @classmethod
+    def of(cls, jobs: Sequence[Job], waiting: int) -> "Round":
+        order = sorted(jobs, key=lambda job: (not job.reaches_root, not job.can_draft))
+        answering = [job for job in order if job.reaches_root]
+        return cls([job for job in answering if job.can_draft], answering, order, waiting)
+
     @property
     def room(self) -> int:
         return min((len(job.spare_slots) for job in self.drafting), default=0)

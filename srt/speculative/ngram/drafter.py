@@ -14,6 +14,7 @@ from srt.kernels.reference import Ops
 from srt.sampling.constraint import Constraint
 from srt.server_args import ServerArgs
 from srt.speculative.job import Job, Outcome, Request
+from srt.speculative.lookup import LookupDrafter
 from srt.speculative.ngram.recycling import Recycler
 from srt.speculative.ngram.suffixes import SuffixIndex
 from srt.speculative.origin import Origin
@@ -66,11 +67,11 @@ class _GrammarGuide:
         return [offer for offer in offers if constraint.allows_after(path, offer[1].token)]
 
 
-class NgramDrafter:
+class NgramDrafter(LookupDrafter):
     def __init__(self, args: ServerArgs, ops: Ops) -> None:
+        super().__init__(args, ops)
         self._shortest = args.speculative_ngram_min_match
         self._longest = args.speculative_ngram_max_match
-        self._ops = ops
         self._recycler = Recycler(args.speculative_ngram_capacity)
         self._bands = torch.tensor(_PROBABILITY_BANDS, device=ops.device)
         # For greedy requests, and for sampled ones.
@@ -79,7 +80,6 @@ class NgramDrafter:
     def propose(
         self, request: Request, most_drafts: int, least_chance: float, depth: int, topk: int
     ) -> HostTree:
-        """The likeliest drafts, in that order."""
         index, by_kind = self._index(request), self._calibrations[request.is_sampled].chances
         tree, ends = HostTree.root(), [self._end(request.token_ids)]
         waiting: list[tuple[float, int, int, _Child]] = []
@@ -105,12 +105,11 @@ class NgramDrafter:
         self._recycler.clear()
 
     def look_at(self, logits: Tensor) -> Tensor:
-        """What `learn` needs of the target's pass: [rows, 2, followers] of tokens and bands."""
-        chances, token_ids = self._ops.top_tokens(logits, min(_RECYCLED_TOKENS, logits.shape[1]), 1)
+        """[rows, 2, followers] of tokens and bands."""
+        chances, token_ids = self.ops.top_tokens(logits, min(_RECYCLED_TOKENS, logits.shape[1]), 1)
         return torch.stack([token_ids, torch.bucketize(chances, self._bands)], 1)
 
     def learn(self, jobs: Sequence[Job], outcomes: Sequence[Outcome], seen: np.ndarray) -> None:
-        """Call before the outcomes' tokens join their requests."""
         evidence: list[tuple[list[int], list[int]]] = [([], []), ([], [])]
         for job, outcome in zip(jobs, outcomes, strict=True):
             request = job.request

@@ -97,7 +97,7 @@ class Planner:
         rate_without: float,
         rows_behind: int,
         tokens: float,
-        least_gain: float = _LEAST_GAIN,
+        least_gain: float,
     ) -> bool:
         """Whether `plan` wins back, over `tokens`, the draft's reading of what it has missed."""
         catching_up = float(self.costs.draft(rows_behind, 0, 1)) if rows_behind else 0

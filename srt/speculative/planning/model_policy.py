@@ -1,0 +1,100 @@
+"""Decides whether a draft model runs in a round, and learns what its drafts are worth."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from srt.speculative.acceptance import AcceptanceWatch
+from srt.speculative.drafter import ModelDrafter
+from srt.speculative.job import Job, Outcome, Request
+from srt.speculative.planning.outlook import MOST_STEPS, Outlook
+from srt.speculative.planning.planner import PROBE, DraftPlan, Load, Planner
+from srt.speculative.tree import HostTree
+
+FEW_REQUESTS = 2
+ROUNDS_BETWEEN_TRIES = 16  # of a drafter that takes more time than it saves
+_USUAL_ROWS_BEHIND = MOST_STEPS + 2
+_LEAST_UNTRIED_GAIN = 1.5  # a whole batch's catching up is lost if the model proves useless
+_PROBE_SHARE = 0.005  # of the time, for finding out whether a model that is off should be
+
+
+class ModelPolicy:
+    def __init__(self, planner: Planner, drafter: ModelDrafter) -> None:
+        self.drafter = drafter
+        self.outlooks = [Outlook(), Outlook()]  # for greedy requests, and for sampled ones
+        self._planner = planner
+        self._usual_answer = 128.0  # tokens
+        self._probe_credit = 0.0  # seconds
+        self._hopeless_occasion: object = None
+        self._watch = AcceptanceWatch()
+        self._rounds = 0
+
+    def begin(self, jobs: Sequence[Job], plain_seconds: float) -> None:
+        """Call in every round."""
+        self._rounds += 1
+        self._probe_credit += _PROBE_SHARE * plain_seconds
+        self.drafter.forget(jobs)
+
+    def plan_or_probe(
+        self, jobs: Sequence[Job], load: Load, rate_without: float
+    ) -> DraftPlan | None:
+        """A model that never ran could not show that it has become cheaper or better."""
+        if (plan := self._plan(jobs, load, rate_without)) is None:
+            if self._rounds % ROUNDS_BETWEEN_TRIES:
+                return None
+            rows = sum(map(self.drafter.rows_behind, jobs))
+            if self._probe_credit < self._planner.costs.draft(rows, load.keys, len(jobs)):
+                return None
+        self._probe_credit = 0
+        return plan or PROBE
+
+    def would_draft_for(self, job: Job) -> bool:
+        """Once its prompt is read, if it is alone."""
+        load = Load(1, 1, len(job.request.token_ids), 1)
+        return self._plan([job], load, self._planner.plain_rate(load)) is not None
+
+    def outlook(self, jobs: Sequence[Job]) -> Outlook:
+        return self.outlooks[2 * sum(job.request.is_sampled for job in jobs) > len(jobs)]
+
+    def learn(
+        self, jobs: Sequence[Job], outcomes: Sequence[Outcome], read: list[np.ndarray]
+    ) -> None:
+        """read: the model's candidates and their bands, or nothing if it did not run."""
+        rounds: list[list[tuple[HostTree, Sequence[int], Sequence[int]]]] = [[], []]
+        for row, job in enumerate(jobs if read else ()):
+            token_ids, parents, depths, origins = read[0][:, row].tolist()
+            tree = HostTree(token_ids, parents, depths, origins, [])
+            bands = [0, *read[1][row].tolist()]
+            rounds[job.request.is_sampled].append((tree, bands, outcomes[row].token_ids))
+        for outlook, own in zip(self.outlooks, rounds, strict=True):
+            self._watch.note(len(own), outlook.learn(own))
+
+    def release(self, request: Request) -> None:
+        self._usual_answer += 0.2 * (request.answer_length - self._usual_answer)
+
+    def _plan(self, jobs: Sequence[Job], load: Load, rate_without: float) -> DraftPlan | None:
+        """None if the model is not worth running."""
+        outlook = self.outlook(jobs)
+        occasion = (outlook, load.requests, load.rows, self._rounds // ROUNDS_BETWEEN_TRIES)
+        if occasion == self._hopeless_occasion:  # planning again would cost 1% of a plain round
+            return None
+        plan = self._planner.plan(outlook.worth, load)
+        is_gamble = len(jobs) > FEW_REQUESTS and not outlook.is_tried
+        least_gain = _LEAST_UNTRIED_GAIN if is_gamble else load.least_gain
+        if plan.rate <= least_gain * self._planner.plain_rate(load):
+            self._hopeless_occasion = occasion
+            return None
+        if plan.rate <= rate_without:
+            return None
+        behind = sum(max(self._rows_behind(job) - _USUAL_ROWS_BEHIND, 0) for job in jobs)
+        tokens = sum(self._likely_left(job.request) for job in jobs)
+        pays = self._planner.pays(plan, rate_without, behind, tokens, load.least_gain)
+        return plan if pays else None
+
+    def _rows_behind(self, job: Job) -> int:
+        return self.drafter.rows_behind(job) + len(job.request.token_ids) - len(job.trunk)
+
+    def _likely_left(self, request: Request) -> float:
+        """An answer that has run past the usual length is taken to be half done."""
+        length = request.answer_length
+        return min(request.tokens_left, max(self._usual_answer - length, length, 8))
