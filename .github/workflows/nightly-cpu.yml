@@ -30,6 +30,26 @@ jobs:
           .venv/bin/python test/run_suite.py
           --hw cpu --suite nightly-cpu --nightly --continue-on-error
 
+  speed:
+    name: No ratio has regressed
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+          cache: pip
+      - run: scripts/setup
+      - run: .venv/bin/python scripts/measure_ratios.py speeds.jsonl
+      - if: always()
+        uses: actions/upload-artifact@v4
+        with:
+          name: speeds
+          path: speeds.jsonl
+
   ipex:
     name: torch 2.8 with intel-extension-for-pytorch
     runs-on: ubuntu-24.04

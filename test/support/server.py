@@ -20,6 +20,7 @@ from srt.models.hub import fetch_model
 from support.ci_register import TEST_DEVICE
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LAUNCH_SERVER = (sys.executable, "-m", "srt.launch_server")
 LAUNCH_TIMEOUT = 600  # a first launch may download the model and compile kernels
 
 # Requests go straight to the test's own server, whatever proxy the environment names.
@@ -121,10 +122,10 @@ def free_port():
 
 
 @contextlib.contextmanager
-def starting_server(*flags, model=SMALL_MODEL, env=None):
+def starting_server(*flags, model=SMALL_MODEL, env=None, program=LAUNCH_SERVER):
     """A server that has only just been launched. `env` adds to the environment."""
     port = free_port()
-    command = [sys.executable, "-m", "srt.launch_server", "--model-path", str(model)]
+    command = [*program, "--model-path", str(model)]
     command += ["--port", str(port), "--device", TEST_DEVICE, *map(str, flags)]
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {}))
@@ -143,9 +144,9 @@ def starting_server(*flags, model=SMALL_MODEL, env=None):
 
 
 @contextlib.contextmanager
-def running_server(*flags, model=SMALL_MODEL, env=None):
+def running_server(*flags, **options):
     """A server that is ready for requests."""
-    with starting_server(*flags, model=model, env=env) as server:
+    with starting_server(*flags, **options) as server:
         server.wait_until_ready()
         yield server
 

@@ -1,0 +1,31 @@
+"""The nightly job's verdict on given speeds."""
+
+from measure_ratios import judge
+from support.ci_register import register_cpu_ci, run_file
+
+register_cpu_ci(est_time=1, suite="base-a-test-cpu")
+
+
+def repeat(plain, eagle, **others):
+    decoding = {"plain": plain, "EAGLE": eagle} | others
+    return {name: {"decode": speed, "prefill": 100} for name, speed in decoding.items()}
+
+
+def test_one_bad_repeat_is_outvoted_and_two_are_not(capsys):
+    assert judge([repeat(10, 35), repeat(10, 12), repeat(5, 16)])
+    assert "EAGLE / plain: 3.20 (1.20 to 3.50 in 3 repeats)" in capsys.readouterr().out
+    assert not judge([repeat(10, 35), repeat(10, 12), repeat(10, 13)])
+    assert "BELOW" in capsys.readouterr().out
+
+
+def test_a_peer_counts_at_its_best(capsys):
+    judge([repeat(10, 36, **{"llama.cpp": 8, "llama.cpp, draft": 12})])
+    assert "EAGLE / llama.cpp or llama.cpp, draft: 3.00" in capsys.readouterr().out
+
+
+def test_measuring_nothing_is_a_failure():
+    assert not judge([{}])
+
+
+if __name__ == "__main__":
+    raise SystemExit(run_file(__file__))
