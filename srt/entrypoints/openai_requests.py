@@ -82,9 +82,6 @@ class OpenAIRequest(CommonOptions, kw_only=True):
             self.stream_options, StreamOptions, _NEUTRAL_STREAM_OPTIONS, "stream_options"
         )
 
-    def wants_usage(self) -> bool:
-        return self.streaming().include_usage
-
     def max_tokens_field(self) -> str:
         return "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
 

@@ -52,8 +52,10 @@ class MemoryPlan:
     def draft(self) -> int:
         if (draft := self.config.draft) is None:
             return 0
-        default = None if self.memory.is_gpu else "sym_int8"  # no backend is open yet to ask
-        quantization = self.config.args.speculative_draft_model_quantization or default
+        args = self.config.args  # no backend is open yet to ask for its default
+        has_cpu_kernels = not self.memory.is_gpu and args.attention_backend in (None, "cpu")
+        default = "sym_int8" if has_cpu_kernels else None
+        quantization = args.speculative_draft_model_quantization or default
         sizing = (draft.model, self._itemsize, quantization)
         if isinstance(draft.head, EagleConfig):  # which borrows the target's embedding
             return layer_bytes(*sizing) + table_bytes(*sizing, draft.head.draft_vocab_size)

@@ -89,12 +89,6 @@ class RoundTrace(msgspec.Struct):
     first_token: int  # its index in the answer
     tree: TracedTree
     times: StepTimes
-    batch_size: int  # requests that shared the step
-
-    @property
-    def token_origins(self) -> list[Origin | None]:
-        """Of each token that the round gave. None is the target."""
-        return [*(self.tree.origins[node] for node in self.tree.path), None]
 
 
 class RequestOutput(msgspec.Struct):

@@ -282,7 +282,7 @@ class Scheduler:
             if tree := progress.tree:
                 tree.path = tree.path[:accepted_drafts]
                 first = request.counts.completion_tokens - len(token_ids)
-                output.trace = RoundTrace(first, tree, step.times, len(step.progress))
+                output.trace = RoundTrace(first, tree, step.times)
         elif progress.error is not None:
             if not progress.is_requests_fault:
                 # A NaN can spoil earlier rows of its chunk, and that chunk may be shared by now.

@@ -33,7 +33,7 @@ _LONGEST_ANSWER_SECONDS = 7 * 86400  # it has to have a limit, and cuts off at 3
 def serve_replicas(args: ServerArgs) -> None:
     """Returns after a signal. Raises LaunchError if the router or the last replica ends."""
     if find_spec("sglang_router") is None:
-        raise LaunchError("--dp-size needs sglang-router. Run `pip install sglang-router`.")
+        raise LaunchError("--dp-size needs sglang-router. Run `pip install 'sglang-router<0.4'`.")
     logger.warning(
         "sglang-router drops `cache_salt` from chat and /generate requests, with other fields "
         "that it does not know. docs/scaling.md says how to keep users' caches apart behind it"

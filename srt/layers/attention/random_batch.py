@@ -12,7 +12,6 @@ from torch import Tensor
 from srt.kernels.layout import PADDING_SLOT, TreeLayout
 from srt.kernels.reference import Ops
 
-MAX_TREE_NODES = 64
 _UNSEEN_SLOTS = 7
 
 
@@ -38,24 +37,6 @@ class AttentionCase:
     keys: Tensor
     values: Tensor
     layout: TreeLayout
-
-
-def random_requests(rng: Random, count: int, max_cached: int) -> list[RequestShape]:
-    """A ragged mix of chunks, decoded tokens, trees and requests with no rows."""
-    requests = []
-    for _ in range(count):
-        cached = rng.choice([0, rng.randint(1, 70), rng.randint(1, max_cached)])
-        chain, nodes = rng.choice(
-            [
-                (0, 0),
-                (1, 0),
-                (rng.randint(2, 80), 0),
-                (0, rng.randint(1, 16)),
-                (1, rng.randint(1, MAX_TREE_NODES - 1)),
-            ]
-        )
-        requests.append(RequestShape(cached, chain, nodes))
-    return requests
 
 
 def random_attention_case(

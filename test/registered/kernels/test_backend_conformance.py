@@ -13,7 +13,6 @@ from srt.layers.attention.random_batch import (
     RequestShape,
     move_layout,
     random_attention_case,
-    random_requests,
     random_tensor,
 )
 from support.backends import load_backend
@@ -37,6 +36,24 @@ BATCHES = {
 }
 
 cached_backend = cache(load_backend)
+
+
+def random_requests(rng, count, max_cached):
+    """A ragged mix of chunks, decoded tokens, trees and requests with no rows."""
+    requests = []
+    for _ in range(count):
+        cached = rng.choice([0, rng.randint(1, 70), rng.randint(1, max_cached)])
+        chain, nodes = rng.choice(
+            [
+                (0, 0),
+                (1, 0),
+                (rng.randint(2, 80), 0),
+                (0, rng.randint(1, 16)),
+                (1, rng.randint(1, 63)),
+            ]
+        )
+        requests.append(RequestShape(cached, chain, nodes))
+    return requests
 
 
 def with_heads(*shapes):

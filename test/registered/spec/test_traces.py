@@ -42,10 +42,10 @@ def test_the_rounds_spell_the_answer(engines, mode):
             : len(nodes)
         ]
         assert trace.times.verify > 0
-        index += len(trace.token_origins)
+        index += len(nodes)
     assert index == 40
     drafts = sum(len(tree.parents) - 1 for tree in trees(traced))
-    accepted = [it for trace in traced.traces for it in trace.token_origins if it is not None]
+    accepted = [tree.origins[node] for tree in trees(traced) for node in tree.path]
     assert (drafts, len(accepted)) == (traced.counts.proposed_drafts, traced.counts.accepted_drafts)
     assert set(accepted) == {"plain": set(), "ngram": {Origin.NGRAM}}.get(mode, {Origin.MODEL})
 
