@@ -9,6 +9,7 @@ and any difference in text ends the run.
 """
 
 import argparse
+import json
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -143,6 +144,8 @@ def _useless_head(folder: Path) -> Path:
     noise = {name: torch.randn_like(it) for name, it in tensors.items() if name.endswith(".up")}
     silent = {name: it * 0 for name, it in tensors.items() if name.startswith("hindsight")}
     save_file({name: it.clone() for name, it in (tensors | noise | silent).items()}, weights)
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"rejection_share": 0}))
     return folder
 
 

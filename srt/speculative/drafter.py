@@ -17,13 +17,14 @@ from srt.kernels.layout import PADDING_SLOT
 from srt.model_executor.batch import Nodes, Segment, build_batch
 from srt.model_executor.runner import ModelRunner
 from srt.models.heads.base import Head
-from srt.models.interface import Batch, Model
+from srt.models.interface import Batch, Model, ModelOutput
 from srt.speculative.features import FeatureStore
 from srt.speculative.guesser import Guesser
 from srt.speculative.hindsight import Hindsight
 from srt.speculative.job import Job, Outcome
 from srt.speculative.origin import Origin
 from srt.speculative.planning.cost import Pass
+from srt.speculative.rejections import Rejections
 from srt.speculative.tree import Tree, TreeShape
 
 _CATCH_UP_ROWS = 512  # in one pass
@@ -48,6 +49,8 @@ class ModelDrafter:
         self._device = runner.device
         self._features = features
         self._is_current = np.zeros(runner.num_slots + 1, bool)  # the slot's draft entry is final
+        self._hindsight: Hindsight | None = None  # this round's, like the next
+        self._rejections: Rejections | None = None
         self._first_position = self._head.first_position if self._head else 0
 
     @property
@@ -61,7 +64,7 @@ class ModelDrafter:
 
     def forget(self, jobs: Sequence[Job]) -> None:
         """A round begins, in which these jobs' slots come to hold other tokens."""
-        self.passes = []
+        self.passes, self._hindsight, self._rejections = [], None, None
         self._is_current[[slot for it in jobs for slot in it.token_slots + it.spare_slots]] = False
 
     def remember(
@@ -69,8 +72,12 @@ class ModelDrafter:
     ) -> None:
         """Call before any further pass."""
         for job, outcome in zip(jobs, outcomes, strict=True):
-            if self._head and self._head.hindsight and outcome.last_logits is not None:
-                job.request.last_logits = outcome.last_logits.clone() if is_useful else None
+            job.request.rejected = None
+            if self._head and self._head.hindsight and outcome.logits is not None:
+                last_node = outcome.path[-1] if outcome.path else 0
+                job.request.last_logits = outcome.logits[last_node].clone() if is_useful else None
+        if self._rejections:
+            self._rejections.remember(outcomes)
 
     def rows_behind(self, job: Job) -> int:
         return len(job.trunk) - self._first_missing(job)
@@ -89,17 +96,8 @@ class ModelDrafter:
         """Every candidate of up to `shape.steps` passes, each expanding the likeliest leaves."""
         self.catch_up(jobs, leave=max(_CATCH_UP_ROWS // len(jobs), shape.steps + 1))
         count, topk, head = len(jobs), shape.topk, self._head
-        factors = head.hindsight if head else ()
-        last_rows = 2 if factors else 1  # the root, and for hindsight the token before it
-        ends = [(job, len(job.trunk)) for job in jobs]
-        spans = [(job, min(self._first_missing(job), end - last_rows), end) for job, end in ends]
-        batch = self._extension(spans, last_rows)
-        output = self.runner.forward(batch)
-        by_request = output.logits.unflatten(0, (count, last_rows))
-        hindsight = None
-        if head and factors:
-            hindsight = Hindsight(factors, jobs, by_request[:, 0], head.recall)
-        logits, rows = by_request[:, -1], batch.output_rows.view(count, -1)[:, -1:]
+        batch, output, logits = self._run_roots(jobs)
+        rows = batch.output_rows.view(count, -1)[:, -1:]
 
         guesser = Guesser(self.runner, jobs, head.token_map if head else None)
         trunks = [Segment(job.trunk[self._first_position :]) for job in jobs]
@@ -109,7 +107,7 @@ class ModelDrafter:
         paths = zeros(count, 1, max(shape.steps - 1, 1))
         levels = [(leaves, leaves, leaves, leaf_chances)]
         for depth in range(1, shape.steps + 1):
-            logits = hindsight.correct(logits, depth) if hindsight else logits
+            logits = self._correct(logits, batch.token_ids[rows], depth)
             scores, token_ids = guesser.best(logits, topk, depth)
             chances = guide.chances(scores.view(count, -1).nan_to_num_(0)).view(count, -1, topk)
             chances = (chances * leaf_chances[:, :, None]).flatten(1)
@@ -135,6 +133,30 @@ class ModelDrafter:
         return Tree(
             token_ids, parents, depths, torch.full_like(depths, Origin.MODEL), chances, depth
         )
+
+    def _run_roots(self, jobs: Sequence[Job]) -> tuple[Batch, ModelOutput, Tensor]:
+        """A round's first pass, and the roots' logits."""
+        head = self._head
+        last_rows = 2 if head and head.hindsight else 1  # which needs the token before the root
+        ends = [(job, len(job.trunk)) for job in jobs]
+        spans = [(job, min(self._first_missing(job), end - last_rows), end) for job, end in ends]
+        output = self.runner.forward(batch := self._extension(spans, last_rows))
+        by_request = output.logits.unflatten(0, (len(jobs), last_rows))
+        if head and head.hindsight:
+            self._hindsight = Hindsight(head.hindsight, jobs, by_request[:, 0], head.recall)
+        if head and head.rejection_share:
+            self._rejections = Rejections(self.runner, head.rejection_share, jobs)
+        return batch, output, by_request[:, -1]
+
+    def _correct(self, logits: Tensor, leaf_ids: Tensor, depth: int) -> Tensor:
+        """By what the target has said in earlier rounds. leaf_ids: [requests, leaves]"""
+        if self._hindsight is None:
+            return logits
+        corrected = self._hindsight.correct(logits, depth)
+        if self._rejections:
+            self._rejections.note(logits.contiguous(), leaf_ids, depth - 1)
+            self._rejections.correct(corrected, leaf_ids)
+        return corrected
 
     def _first_missing(self, job: Job) -> int:
         current = self._is_current[job.trunk[self._first_position :]]

@@ -3,6 +3,7 @@
 import uuid
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -15,6 +16,14 @@ from srt.speculative.ngram.suffixes import SuffixIndex
 from srt.speculative.tree import HostTree
 
 
+class Rejected(NamedTuple):
+    """The nodes of a verified tree, and how the target would change a draft that follows each."""
+
+    token_ids: Tensor  # [nodes], -1 for those that were accepted
+    followers: Tensor  # [nodes, followers]
+    changes: Tensor  # to the logits of the followers
+
+
 @dataclass
 class Request:
     token_ids: list[int]  # the prompt, then the answer so far
@@ -24,6 +33,7 @@ class Request:
     most_drafted_length: int
     last_logits: Tensor | None = None  # that its last token was drawn from; kept for a drafter
     remembered: Tensor | None = None  # by Hindsight, of earlier rounds
+    rejected: Rejected | None = None  # in its last round
     suffixes: SuffixIndex | None = None  # the n-gram drafter's
     constraint: Constraint | None = None
     first_unscored: int | None = None  # as in Admission
@@ -90,6 +100,6 @@ class Outcome:
     token_ids: list[int] = field(default_factory=list)
     tree: HostTree = field(default_factory=HostTree.root)  # as verified
     path: list[int] = field(default_factory=list)  # the accepted drafts' nodes
-    last_logits: Tensor | None = None  # valid until the next pass
+    logits: Tensor | None = None  # [nodes, vocabulary], valid until the next pass
     logprobs: list[TokenLogprob] = field(default_factory=list)  # of token_ids, if asked for
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)  # of the job's scored_ids

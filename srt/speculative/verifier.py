@@ -64,11 +64,10 @@ def verify(
         draw = _drawing_rule(job.request, logits[own], drawn, sampler)
         tokens, path = walk(token_ids, parents, draw)
         tree = HostTree(token_ids, parents, depths, origins, [])
-        last_logits = logits[own.start + (path[-1] if path else 0)]
         logprobs = []
         if tokens and (options := job.request.sampling.logprobs):
             logprobs = sampler.logprobs(logits[own][[0, *path]], tokens, options)
-        outcomes.append(Outcome(tokens, tree, path, last_logits, logprobs))
+        outcomes.append(Outcome(tokens, tree, path, logits[own], logprobs))
     return outcomes, others
 
 

@@ -31,6 +31,8 @@ _PROJECTION_RATE = 4e-4  # of the size of the stream that it joins
 _READING_RATE = 5e-3  # of a `down` factor's own size
 _HINDSIGHT_RATE = 2e-3
 _FIRST_HINDSIGHT = (0.22, 0.11, 0.08, 0.06)
+# Examples hold no trees to learn it from. A fit on trees for SmolLM2-1.7B's own prompts gave 0.52.
+_REJECTION_SHARE = 0.5
 
 
 def plan_graft(target: ModelConfig, sibling: ModelConfig) -> GraftConfig:
@@ -44,6 +46,7 @@ def plan_graft(target: ModelConfig, sibling: ModelConfig) -> GraftConfig:
         projection_rank=min(384, target.hidden_size),
         graft_layer=sibling.num_layers * 2 // 3,
         update_rank=8,
+        rejection_share=_REJECTION_SHARE,
     )
 
 

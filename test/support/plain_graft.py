@@ -1,5 +1,7 @@
 """A grafted head with random weights, and what it should compute, on transformers alone."""
 
+from collections import defaultdict
+
 import torch
 
 from srt.models.config import load_model_config
@@ -29,6 +31,11 @@ def streams(model, token_ids, layers):
     return torch.cat([seen[index] for index in layers], 1)
 
 
+def _lifts(logits):
+    chances = logits.softmax(0)
+    return (1 + 100 * chances).log() * (chances >= chances.topk(8).values[-1])
+
+
 class PlainGraft:
     def __init__(self, target, sibling):
         self.target, self.model = target, load_reference(target)
@@ -44,6 +51,7 @@ class PlainGraft:
             projection_rank=24,
             graft_layer=1,
             update_rank=4,
+            rejection_share=0.5,
         )
         generator = torch.Generator().manual_seed(0)
         self.tensors = {
@@ -73,6 +81,16 @@ class PlainGraft:
         for chances in (last.softmax(1), remembered):
             terms += [(chances + 0.01).log(), (chances + 0.0001).log()]
         return (self.tensors["hindsight.recall"][:, :, None] * torch.stack(terms)).sum((0, 1))
+
+    def revisions(self, token_ids, rejected, expanded):
+        """By token: what is added to `guesses` after it, in the round that follows this one."""
+        changes = defaultdict(list)
+        for path in rejected:
+            change = _lifts(self.model(torch.tensor([[*token_ids, *path]])).logits[0, -1])
+            if alike := [it for it in expanded if len(it) == len(path) and it[-1] == path[-1]]:
+                change -= _lifts(self._logits(token_ids, alike[0])[-1])
+            changes[path[-1]].append(self.config.rejection_share * change)
+        return {token: sum(each) / len(each) for token, each in changes.items()}
 
     def guesses(self, token_ids, drafts=()):
         """Logits for what follows `token_ids` and then `drafts`, with nothing recalled."""

@@ -27,6 +27,7 @@ class Proposal:
     token_ids: list  # of each request, up to its root
     logits: list = field(default_factory=list)  # of each depth, [requests * leaves, vocabulary]
     tree: Tree = None
+    outcomes: list = field(default_factory=list)  # of each request
 
     def paths(self, request=0):
         """For each column of the tree, the drafts that lead to it and its own."""
@@ -36,6 +37,17 @@ class Proposal:
             paths.append((*paths[parent], token))
         return paths
 
+    def expanded(self, request):
+        """The paths whose children were drafted, in the drafter's order."""
+        return [*dict.fromkeys(path[:-1] for path in self.paths(request) if path)]
+
+    def rejected(self, request):
+        """The paths that were verified and not accepted."""
+        outcome, paths = self.outcomes[request], [()]
+        for token, parent in zip(outcome.tree.token_ids[1:], outcome.tree.parents[1:], strict=True):
+            paths.append((*paths[parent], token))
+        return [path for node, path in enumerate(paths) if node and node not in outcome.path]
+
 
 class WatchedHead(InProcess):
     def __init__(self, target, head, shape=(3, 2, 11), **settings):
@@ -44,7 +56,7 @@ class WatchedHead(InProcess):
         super().__init__(target, max_total_tokens=1024, **(exact | draft | settings))
         self.proposals = []
         drafter = self.worker.decoder.speculation._drafter
-        propose, forward = drafter.propose, drafter.runner.forward
+        propose, forward, remember = drafter.propose, drafter.runner.forward, drafter.remember
 
         def watched_forward(batch):
             output = forward(batch)
@@ -58,4 +70,10 @@ class WatchedHead(InProcess):
                 self.proposals[-1].tree = propose(jobs, *rest)
             return self.proposals[-1].tree
 
+        def watched_remember(jobs, outcomes):
+            if self.proposals and not self.proposals[-1].outcomes:
+                self.proposals[-1].outcomes = outcomes
+            remember(jobs, outcomes)
+
         drafter.propose, drafter.runner.forward = watched_propose, watched_forward
+        drafter.remember = watched_remember

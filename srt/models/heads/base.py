@@ -21,6 +21,7 @@ class Head(ABC):
     # own for the token before the root, which are added to each draft's.
     hindsight: Sequence[tuple[float, float]] = ()
     recall: Tensor | None = None  # further factors for every depth: see `recall_terms`
+    rejection_share = 0.0  # see `Rejections`
 
     @abstractmethod
     def project(self, features: Tensor) -> Tensor:

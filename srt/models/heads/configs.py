@@ -11,7 +11,7 @@ from srt.models.config import ModelConfig
 from srt.models.hub import weight_files
 
 GRAFT_FORMAT = "alula-graft"
-GRAFT_VERSION = 2  # version 1 has no hindsight.recall
+GRAFT_VERSION = 2  # version 1 has no hindsight.recall and no rejection_share
 FORMAT_VERSION = 1  # of the "alula" entry in an EAGLE head's config
 
 _SAMPLES = 256  # in a file; enough to notice a fine-tune of a few matrices in each layer
@@ -48,6 +48,7 @@ class GraftConfig(
     projection_rank: _Size
     graft_layer: _Index  # projected features join the residual stream entering this sibling layer
     update_rank: _Size  # of the products that are added to the sibling's matrices
+    rejection_share: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
 
 
 class EagleConfig(msgspec.Struct, frozen=True, kw_only=True, tag_field="format", tag="eagle"):

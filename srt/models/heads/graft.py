@@ -59,6 +59,7 @@ class GraftedHead(Head):
         self.config = sibling
         factors = (tensors[f"hindsight.{whose}"].tolist() for whose in ("target", "own"))
         self.hindsight = [*zip(*factors, strict=True)]
+        self.rejection_share = head.rejection_share
         self._ops = ops = backend.ops
         if tensors[RECALL].any():
             self.recall = tensors[RECALL].to(ops.device, torch.float32)

@@ -32,7 +32,7 @@ def check(head, server, *requests, recalls=True):
     plain = InProcess(head.target, dtype="float32", max_total_tokens=256).generate(*requests)
     assert [answer.token_ids for answer in answers] == [answer.token_ids for answer in plain]
     assert server.proposals
-    roots = defaultdict(list)
+    roots, revisions, revised = defaultdict(list), defaultdict(dict), 0
     for proposal in server.proposals:
         for index, token_ids in enumerate(proposal.token_ids):
             prompt = max((it for it, _ in requests if token_ids[: len(it)] == it), key=len)
@@ -40,12 +40,18 @@ def check(head, server, *requests, recalls=True):
             recalled = head.recalled(token_ids, roots[*prompt]) * recalls
             chances = proposal.tree.chances[index].tolist()
             drafted = dict(zip(proposal.paths(index), chances, strict=True))
-            for parent in {path[:-1] for path in drafted if path}:
+            for parent in proposal.expanded(index):
                 logits = head.guesses(token_ids, parent) + recalled
+                if (last := [*token_ids, *parent][-1]) in revisions[*prompt]:
+                    logits, revised = logits + revisions[*prompt][last], revised + 1
                 expected = (logits / SCORE_TEMPERATURE).softmax(0)
                 for token in expected.topk(2).indices.tolist():
                     wanted = drafted[parent] * float(expected[token])
                     assert drafted[*parent, token] == pytest.approx(wanted, rel=2e-3)
+            if recalls:
+                nodes = proposal.rejected(index), proposal.expanded(index)
+                revisions[*prompt] = head.revisions(token_ids, *nodes)
+    assert bool(revised) == recalls
     return answers
 
 
@@ -74,7 +80,9 @@ def test_a_head_of_version_1_drafts_as_it_did(head, tmp_path):
         WatchedHead(head.target, tmp_path)
 
     config = tmp_path / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 1}))
+    settings = json.loads(config.read_text()) | {"format_version": 1}
+    del settings["rejection_share"]
+    config.write_text(json.dumps(settings))
     check(head, WatchedHead(head.target, tmp_path), request(PROMPT, 10), recalls=False)
 
 
@@ -86,6 +94,7 @@ def test_a_head_of_version_1_drafts_as_it_did(head, tmp_path):
         ({"graft_layer": 3}, "graft_layer 3"),
         ({"feature_layers": [1, 2, 9]}, r"layers \[1, 2, 9\]"),
         ({"update_rank": 5}, r"layers\.0\.\w+\.\w+ of shape"),
+        ({"rejection_share": -1}, "rejection_share"),
         ({"colour": "red"}, "colour"),
     ],
 )
