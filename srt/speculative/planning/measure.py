@@ -16,17 +16,22 @@ from srt.models.heads.base import Head
 from srt.speculative.planning.cost import KNOT_ROWS, Measurement
 
 MOST_MEASURED_ROWS = 128
+_FEWEST_MEASURED_ROWS = 64  # in the largest pass. Smaller ones overstate what a further row costs
 
 
 def measure(runner: ModelRunner) -> Measurement:
-    """Stops once rows are plainly no longer free, which keeps a slow machine's launch short."""
-    seconds: list[float] = []
+    """Skips ahead once rows are no longer free, which keeps a slow machine's launch short."""
+    timed: dict[int, float] = {}
     for rows in KNOT_ROWS[: KNOT_ROWS.index(MOST_MEASURED_ROWS) + 1]:
-        seconds.append(_time_pass(runner, rows))
-        if seconds[-1] > 1.6 * seconds[0] and rows >= 12:
+        timed[rows] = _time_pass(runner, rows)
+        if timed[rows] > 1.6 * timed[1] and rows >= 12:
             break
+    if rows < _FEWEST_MEASURED_ROWS:
+        rows = _FEWEST_MEASURED_ROWS
+        timed[rows] = _time_pass(runner, rows)
     # Noise only ever adds time, and fewer rows never cost more.
-    steady = list(accumulate(reversed(seconds), min))[::-1]
+    least = list(accumulate(reversed(timed.values()), min))[::-1]
+    steady = np.interp(KNOT_ROWS[: KNOT_ROWS.index(rows) + 1], [*timed], least).tolist()
 
     config = runner.config
     weights = config.num_layers * sum(map(math.prod, matrix_shapes(config).values()))
