@@ -77,7 +77,7 @@ class ModelDrafter:
                 last_node = outcome.path[-1] if outcome.path else 0
                 job.request.last_logits = outcome.logits[last_node].clone() if is_useful else None
         if self._rejections:
-            self._rejections.remember(outcomes)
+            self._rejections.remember(jobs, outcomes)
 
     def rows_behind(self, job: Job) -> int:
         return len(job.trunk) - self._first_missing(job)

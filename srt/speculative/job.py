@@ -1,6 +1,7 @@
 """What the worker knows of a request, and what it is asked to do for it in one step."""
 
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -103,3 +104,10 @@ class Outcome:
     logits: Tensor | None = None  # [nodes, vocabulary], valid until the next pass
     logprobs: list[TokenLogprob] = field(default_factory=list)  # of token_ids, if asked for
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)  # of the job's scored_ids
+
+
+def outcomes_of(
+    some: Sequence[Job], jobs: Sequence[Job], outcomes: Sequence[Outcome]
+) -> list[Outcome]:
+    by_job = dict(zip(map(id, jobs), outcomes, strict=True))
+    return [by_job[id(job)] for job in some]

@@ -1,7 +1,7 @@
 """With no tree flags: both drafters propose, and the planner keeps what pays, round by round."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -10,13 +10,13 @@ from torch import Tensor
 from srt.model_executor.device import Device
 from srt.speculative.drafter import ModelDrafter
 from srt.speculative.forced import merge_chains
-from srt.speculative.job import Outcome, Request
+from srt.speculative.job import Job, Outcome, Request, outcomes_of
 from srt.speculative.lookup import LookupDrafter
 from srt.speculative.planning.cost import Pass
 from srt.speculative.planning.guide import LearnedGuide
 from srt.speculative.planning.model_policy import FEW_REQUESTS, ROUNDS_BETWEEN_TRIES, ModelPolicy
 from srt.speculative.planning.outlook import MOST_DRAFTS, MOST_STEPS
-from srt.speculative.planning.planner import DraftPlan, Load, Planner
+from srt.speculative.planning.planner import PROBE, DraftPlan, Load, Planner
 from srt.speculative.planning.shares import share_rows
 from srt.speculative.speculation import Drafts, Round, Speculation
 from srt.speculative.tree import HostTree, Tree, TreeShape
@@ -83,9 +83,10 @@ class PlannedTree(Speculation):
             self._learn_costs(round, verified)
         if model:
             # A batch that is not drafted for would copy a row of logits each, for nothing.
-            is_useful = bool(model.drafter.passes) or len(round.answering) <= FEW_REQUESTS
+            is_useful = bool(now.modelled) or len(round.answering) <= FEW_REQUESTS
             model.drafter.remember(round.answering, outcomes, is_useful)
-            model.learn(round.drafting, outcomes, read)
+            own = outcomes_of(now.modelled, round.answering, outcomes) if now.modelled else []
+            model.learn(now.modelled, own, read)
             _read_lone_prompt(model, round)
 
     def plain_seconds(self) -> float:
@@ -109,11 +110,15 @@ class PlannedTree(Speculation):
         now.lookup_saving = load.requests * (1 / planner.plain_rate(load) - 1 / cut.rate)
         now.lookup_seconds = self._clock() - now.started
 
-        if self._model and (plan := self._model.plan_or_probe(round.drafting, load, cut.rate)):
-            return self._draft_with_model(self._model, round, plan, trees)
+        if model := self._model:
+            plan, now.modelled = model.plan_or_probe(round.drafting, load, cut.rate)
+            if plan is not PROBE:
+                return self._merge(self._run_model(model, round, plan), trees, round, plan)
+            if now.modelled:
+                self._run_model(model, replace(round, drafting=[*now.modelled]), plan)
         counts = [*map(len, chances)] if fixed else counts
         if not any(counts):
-            now.is_fruitless = not now.uses_lookup
+            now.is_fruitless = not (now.uses_lookup or now.modelled)
             return None
         tree, slots = Tree.upload(self._device, trees), round.spare_slots(self._device)
         return Drafts.of(tree, counts, slots, self._device)
@@ -134,9 +139,7 @@ class PlannedTree(Speculation):
             for request in requests
         ]
 
-    def _draft_with_model(
-        self, model: ModelPolicy, round: Round, plan: DraftPlan, looked_up: list[HostTree]
-    ) -> Drafts | None:
+    def _run_model(self, model: ModelPolicy, round: Round, plan: DraftPlan) -> Tree:
         jobs, device, now = round.drafting, self._device, self._now
         # Where chances can be read for nothing, they decide the depth and each request's share.
         steps = MOST_STEPS if device.shares_memory else plan.steps
@@ -147,13 +150,18 @@ class PlannedTree(Speculation):
         tree = model.drafter.propose(jobs, shape, slots, guide)
         now.model_seconds = self._clock() - started
         now.candidates = [tree.indices(), torch.cat(guide.bands, 1)]
+        return tree
 
-        counts = [min(plan.drafts, shape.nodes - 1)] * len(jobs)
+    def _merge(
+        self, tree: Tree, looked_up: list[HostTree], round: Round, plan: DraftPlan
+    ) -> Drafts | None:
+        device, now = self._device, self._now
+        counts = [min(plan.drafts, tree.size - 1, round.room)] * len(round.drafting)
         tree = merge_chains(tree, [whole.first_chain() for whole in looked_up], device)
         if device.shares_memory:
             chances = tree.best(1 + round.room).chances[:, 1:].tolist()
             _, counts = share_rows(self._planner, chances, now.load, now.model_seconds)
-        return Drafts.of(tree, counts, slots, device) if any(counts) else None
+        return Drafts.of(tree, counts, round.spare_slots(device), device) if any(counts) else None
 
     def _learn_costs(self, round: Round, verified: float) -> None:
         now, load, costs = self._now, self._now.load, self._planner.costs
@@ -184,6 +192,7 @@ class _Notes:
     teaches_lookup: bool = False
     lookup_seconds: float = 0
     lookup_saving: float = 0
+    modelled: Sequence[Job] = ()  # the jobs that the model ran for
     model_seconds: float = 0
     candidates: list[Tensor] = field(default_factory=list)  # the model's, and their bands
 

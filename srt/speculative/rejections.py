@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from srt.model_executor.runner import ModelRunner
-from srt.speculative.job import Job, Outcome, Rejected
+from srt.speculative.job import Job, Outcome, Rejected, outcomes_of
 
 _FOLLOWERS = 8  # of each node, by either model; more gain nothing
 _FLOOR = 1e-2  # a probability far below it counts as none
@@ -47,10 +47,10 @@ class Rejections:
         columns = followers.flatten(1)[:, None].expand_as(added)
         logits.unflatten(0, leaf_ids.shape).scatter_add_(2, columns, added)
 
-    def remember(self, outcomes: Sequence[Outcome]) -> None:
-        """The outcomes start with those of this round's jobs."""
+    def remember(self, jobs: Sequence[Job], outcomes: Sequence[Outcome]) -> None:
+        outcomes = outcomes_of(self._jobs, jobs, outcomes)
         leaves = (torch.cat(part, 1) for part in zip(*self._leaves, strict=True))
-        for job, outcome, *own in zip(self._jobs, outcomes, *leaves, strict=False):
+        for job, outcome, *own in zip(self._jobs, outcomes, *leaves, strict=True):
             job.request.rejected = self._compare(outcome, *own)
 
     def _compare(

@@ -16,6 +16,7 @@ ROUNDS_BETWEEN_TRIES = 16  # of a drafter that takes more time than it saves
 _USUAL_ROWS_BEHIND = MOST_STEPS + 2
 _LEAST_UNTRIED_GAIN = 1.5  # a whole batch's catching up is lost if the model proves useless
 _PROBE_SHARE = 0.005  # of the time, for finding out whether a model that is off should be
+_PROBE_LOAN = 2  # rounds' worth of that time in advance, for a model that lacks nothing but a trial
 
 
 class ModelPolicy:
@@ -37,16 +38,24 @@ class ModelPolicy:
 
     def plan_or_probe(
         self, jobs: Sequence[Job], load: Load, rate_without: float
-    ) -> DraftPlan | None:
-        """A model that never ran could not show that it has become cheaper or better."""
-        if (plan := self._plan(jobs, load, rate_without)) is None:
-            if self._rounds % ROUNDS_BETWEEN_TRIES:
-                return None
-            rows = sum(map(self.drafter.rows_behind, jobs))
-            if self._probe_credit < self._planner.costs.draft(rows, load.keys, len(jobs)):
-                return None
+    ) -> tuple[DraftPlan, Sequence[Job]]:
+        """What the model does, and for which jobs: perhaps none.
+
+        A model that never ran could not show that it has become cheaper or better.
+        """
+        plan, plain_rate = self._plan(jobs, load, rate_without), self._planner.plain_rate(load)
+        if plan is None:
+            is_due = self._rounds % ROUNDS_BETWEEN_TRIES == 0
+            return PROBE, jobs if is_due and self._pay_for_probe(jobs, loan=0) else []
+        is_gamble = len(jobs) > FEW_REQUESTS and not self.outlook(jobs).is_tried
+        if is_gamble and plan.rate <= _LEAST_UNTRIED_GAIN * plain_rate:
+            loan = _PROBE_LOAN * load.requests / plain_rate
+            cheapest = sorted(jobs, key=self.drafter.rows_behind)
+            while cheapest and not self._pay_for_probe(cheapest, loan):
+                del cheapest[len(cheapest) // 2 :]
+            return PROBE, cheapest
         self._probe_credit = 0
-        return plan or PROBE
+        return plan, jobs
 
     def would_draft_for(self, job: Job) -> bool:
         """Once its prompt is read, if it is alone."""
@@ -59,9 +68,9 @@ class ModelPolicy:
     def learn(
         self, jobs: Sequence[Job], outcomes: Sequence[Outcome], read: list[np.ndarray]
     ) -> None:
-        """read: the model's candidates and their bands, or nothing if it did not run."""
+        """Call in every round, with the jobs that it ran for. read: its candidates, their bands."""
         rounds: list[list[tuple[HostTree, Sequence[int], Sequence[int]]]] = [[], []]
-        for row, job in enumerate(jobs if read else ()):
+        for row, job in enumerate(jobs):
             token_ids, parents, depths, origins = read[0][:, row].tolist()
             tree = HostTree(token_ids, parents, depths, origins, [])
             bands = [0, *read[1][row].tolist()]
@@ -79,9 +88,7 @@ class ModelPolicy:
         if occasion == self._hopeless_occasion:  # planning again would cost 1% of a plain round
             return None
         plan = self._planner.plan(outlook.worth, load)
-        is_gamble = len(jobs) > FEW_REQUESTS and not outlook.is_tried
-        least_gain = _LEAST_UNTRIED_GAIN if is_gamble else load.least_gain
-        if plan.rate <= least_gain * self._planner.plain_rate(load):
+        if plan.rate <= load.least_gain * self._planner.plain_rate(load):
             self._hopeless_occasion = occasion
             return None
         if plan.rate <= rate_without:
@@ -90,6 +97,15 @@ class ModelPolicy:
         tokens = sum(self._likely_left(job.request) for job in jobs)
         pays = self._planner.pays(plan, rate_without, behind, tokens, load.least_gain)
         return plan if pays else None
+
+    def _pay_for_probe(self, jobs: Sequence[Job], loan: float) -> bool:
+        """Whether the time for probes covered it."""
+        rows, keys = sum(map(self.drafter.rows_behind, jobs)), sum(len(job.trunk) for job in jobs)
+        seconds = float(self._planner.costs.draft(rows, keys, len(jobs)))
+        if seconds > self._probe_credit + loan:
+            return False
+        self._probe_credit -= seconds
+        return True
 
     def _rows_behind(self, job: Job) -> int:
         return self.drafter.rows_behind(job) + len(job.request.token_ids) - len(job.trunk)

@@ -142,12 +142,16 @@ def test_a_useless_draft_is_soon_switched_off_and_is_tried_again(machine, caplog
     assert caplog.text.count("Likely causes") == 1
 
 
-def test_a_draft_reads_a_whole_batch_for_a_small_gain_only_once_it_has_been_tried(machine):
-    machine.run(engine := machine.start("good"), requests(7, answer=14))
-    assert not machine.rows("draft")
-    machine.run(engine, requests(1, answer=60, seed=1))
-    machine.run(engine, requests(7, answer=14, seed=2))
-    assert len(machine.rows("draft")) > 4
+@pytest.mark.usefixtures("either_device")
+@pytest.mark.parametrize("draft", ["good", "useless"])
+def test_a_draft_is_tried_on_short_requests_before_it_reads_a_whole_batch(machine, draft):
+    work = requests(3, answer=120, prompt=700) + requests(4, answer=120, seed=1)
+    plain_seconds, plain_texts = machine.run(machine.start(), work)
+    seconds, texts = machine.run(machine.start(draft), work)
+    assert texts == plain_texts
+    assert machine.rows("draft")
+    assert (sum(machine.rows("draft")) > 3 * 700) == (draft == "good")
+    assert plain_seconds / seconds > (1.03 if draft == "good" else 0.98)
 
 
 def test_a_tree_shrinks_when_rows_turn_out_dearer_than_at_launch(machine):
@@ -200,6 +204,17 @@ def test_a_draft_reads_a_long_prompt_only_if_the_answer_can_repay_it(machine):
     for answer, is_read in [(3, False), (60, True)]:
         machine.run(machine.start("good"), requests(1, answer=answer, prompt=1500))
         assert (sum(machine.rows("draft")) >= 1500) == is_read
+
+
+def test_a_large_pass_is_not_taken_to_repeat_the_fixed_cost_of_a_small_one(machine, monkeypatch):
+    target = machine.start().worker.decoder.target
+
+    def forward(batch):
+        machine.now += 1 + len(batch.token_ids) / 16
+
+    monkeypatch.setattr(target, "forward", forward)
+    costs = CostModel(measure.measure(target), None)
+    assert costs.target(np.array([1, 16, 32]), 0, 1) == pytest.approx([17 / 16, 2, 3])
 
 
 def flat_costs(free_rows):
