@@ -70,17 +70,21 @@ def line_up(args: argparse.Namespace) -> dict[str, Trial]:
     """Trials that are compared run near each other, since a shared machine's speed drifts."""
     plain = [sys.executable, "-m", "srt.launch_server", "--model-path", DEFAULT_MODEL]
     eagle = [*plain, "--speculative-algorithm", "EAGLE"]
-    threads = str(len(os.sched_getaffinity(0)))
+    cores = [*map(str, sorted(os.sched_getaffinity(0)))]
+    threads = str(len(cores))
 
-    def llama(file: str, *flags: str) -> list[str]:
-        common = ["-t", threads, "-fa", "off", "-c", "16384", "-m", f"{args.ggufs}/{file}.gguf"]
-        return args.llama_server and [args.llama_server, *common, *flags]
+    def llama(file: str, *flags: str, clients: int = 1) -> list[str]:
+        common = ["-t", threads, "-fa", "off", "-m", f"{args.ggufs}/{file}.gguf"]
+        slots = ["-np", str(clients), "-c", str(2048 * max(clients, 2))]
+        return args.llama_server and [args.llama_server, *common, *slots, *flags]
 
     def draft(most: int, least_chance: float) -> list[str]:
         flags = ["-md", f"{args.ggufs}/small-q8.gguf", "--spec-type", "draft-simple"]
         return [*flags, "--spec-draft-n-max", str(most), "--spec-draft-p-min", str(least_chance)]
 
-    vllm = [args.vllm_python, "-m", "vllm.entrypoints.openai.api_server", "--model", DEFAULT_MODEL]
+    # Left to itself, vLLM keeps a core free of its kernels.
+    vllm = ["env", "VLLM_CPU_KVCACHE_SPACE=4", f"VLLM_CPU_OMP_THREADS_BIND={','.join(cores)}"]
+    vllm += [args.vllm_python, "-m", "vllm.entrypoints.openai.api_server", "--model", DEFAULT_MODEL]
     trials = {
         "llama.cpp": Trial(llama("big-bf16")),
         "plain": Trial(plain),
@@ -91,7 +95,7 @@ def line_up(args: argparse.Namespace) -> dict[str, Trial]:
         "llama.cpp, Q4_0": Trial(llama("big-q4")),
         "EAGLE, int4": Trial([*eagle, "--quantization", "sym_int4"]),
         "llama.cpp, Q4_0, draft": Trial(llama("big-q4", *draft(3, 0.5))),
-        "llama.cpp, 8 clients": Trial(llama("big-bf16", "-np", "8"), clients=8),
+        "llama.cpp, 8 clients": Trial(llama("big-bf16", clients=8), clients=8),
         "EAGLE, 8 clients": Trial(eagle, clients=8),
         "vLLM, 8 clients": Trial(args.vllm_python and vllm, clients=8),
     }
