@@ -45,8 +45,11 @@ class ModelPolicy:
         """
         plan, plain_rate = self._plan(jobs, load, rate_without), self._planner.plain_rate(load)
         if plan is None:
-            is_due = self._rounds % ROUNDS_BETWEEN_TRIES == 0
-            return PROBE, jobs if is_due and self._pay_for_probe(jobs, loan=0) else []
+            if self._rounds % ROUNDS_BETWEEN_TRIES:
+                return PROBE, []
+            # A whole batch would spend the savings of minutes in one round.
+            cheapest = [min(jobs, key=self.drafter.rows_behind)]
+            return PROBE, cheapest if self._pay_for_probe(cheapest, loan=0) else []
         is_gamble = len(jobs) > FEW_REQUESTS and not self.outlook(jobs).is_tried
         if is_gamble and plan.rate <= _LEAST_UNTRIED_GAIN * plain_rate:
             loan = _PROBE_LOAN * load.requests / plain_rate
@@ -104,7 +107,7 @@ class ModelPolicy:
         seconds = float(self._planner.costs.draft(rows, keys, len(jobs)))
         if seconds > self._probe_credit + loan:
             return False
-        self._probe_credit -= seconds
+        self._probe_credit = min(self._probe_credit - seconds, 0)  # savings do not last
         return True
 
     def _rows_behind(self, job: Job) -> int:

@@ -132,7 +132,8 @@ def test_trees_share_the_free_rows_then_give_way_to_load_and_come_back(machine):
         machine.run(engine, requests(clients, answer=24, seed=seed))
         usual_rows = Counter(machine.rows("target")).most_common(1)[0][0]
         assert usual_rows == max(clients, 12)
-        assert bool(machine.rows("draft")) == (clients < 12)  # not even to read prompts
+        has_read_the_prompts = sum(machine.rows("draft")) >= 6 * clients
+        assert has_read_the_prompts == (clients < 12)
 
 
 def test_a_useless_draft_is_soon_switched_off_and_is_tried_again(machine, caplog):
@@ -152,6 +153,13 @@ def test_a_draft_is_tried_on_short_requests_before_it_reads_a_whole_batch(machin
     assert machine.rows("draft")
     assert (sum(machine.rows("draft")) > 3 * 700) == (draft == "good")
     assert plain_seconds / seconds > (1.03 if draft == "good" else 0.98)
+
+
+def test_time_saved_up_for_probes_is_not_spent_on_a_whole_batch(machine):
+    machine.run(engine := machine.start("good"), requests(24, answer=200, prompt=40))
+    assert 0 < max(machine.rows("draft")) <= 40 + 200
+    machine.run(engine, requests(24, answer=20, prompt=10, seed=1))
+    assert sum(machine.rows("draft")) <= 2 * (10 + 20)
 
 
 def test_a_tree_shrinks_when_rows_turn_out_dearer_than_at_launch(machine):
