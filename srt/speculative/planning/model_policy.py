@@ -48,12 +48,12 @@ class ModelPolicy:
             if self._rounds % ROUNDS_BETWEEN_TRIES:
                 return PROBE, []
             # A whole batch would spend the savings of minutes in one round.
-            cheapest = [min(jobs, key=self.drafter.rows_behind)]
+            cheapest = self._cheapest_to_probe(jobs)[:1]
             return PROBE, cheapest if self._pay_for_probe(cheapest, loan=0) else []
         is_gamble = len(jobs) > FEW_REQUESTS and not self.outlook(jobs).is_tried
         if is_gamble and plan.rate <= _LEAST_UNTRIED_GAIN * plain_rate:
             loan = _PROBE_LOAN * load.requests / plain_rate
-            cheapest = sorted(jobs, key=self.drafter.rows_behind)
+            cheapest = self._cheapest_to_probe(jobs)
             while cheapest and not self._pay_for_probe(cheapest, loan):
                 del cheapest[len(cheapest) // 2 :]
             return PROBE, cheapest
@@ -100,6 +100,12 @@ class ModelPolicy:
         tokens = sum(self._likely_left(job.request) for job in jobs)
         pays = self._planner.pays(plan, rate_without, behind, tokens, load.least_gain)
         return plan if pays else None
+
+    def _cheapest_to_probe(self, jobs: Sequence[Job]) -> list[Job]:
+        """Those whose trials count for the outlook that decides for the batch."""
+        deciding = self.outlook(jobs)
+        alike = (job for job in jobs if self.outlooks[job.request.is_sampled] is deciding)
+        return sorted(alike, key=self.drafter.rows_behind)
 
     def _pay_for_probe(self, jobs: Sequence[Job], loan: float) -> bool:
         """Whether the time for probes covered it."""

@@ -10,6 +10,7 @@ from srt.model_executor.device import Cpu
 from srt.model_executor.runner import ModelRunner
 from srt.sampling.params import SamplingParams
 from srt.speculative import assembly
+from srt.speculative.drafter import ModelDrafter
 from srt.speculative.planning import measure
 from srt.speculative.planning.calibration import Calibration
 from srt.speculative.planning.cost import KNOT_ROWS, CostModel, Measurement, Pass
@@ -155,6 +156,19 @@ def test_a_draft_is_tried_on_short_requests_before_it_reads_a_whole_batch(machin
     assert plain_seconds / seconds > (1.03 if draft == "good" else 0.98)
 
 
+def test_a_sampled_batch_is_not_judged_by_probes_of_its_one_greedy_request(machine, monkeypatch):
+    probed, propose = [], ModelDrafter.propose
+
+    def watched_propose(drafter, jobs, *rest):
+        probed.extend(job.request.is_sampled for job in jobs)
+        return propose(drafter, jobs, *rest)
+
+    monkeypatch.setattr(ModelDrafter, "propose", watched_propose)
+    sampled = requests(23, answer=100, prompt=30, temperature=1.0)
+    machine.run(machine.start("good"), sampled + requests(1, answer=100, seed=1))
+    assert set(probed) == {True}
+
+
 def test_time_saved_up_for_probes_is_not_spent_on_a_whole_batch(machine):
     machine.run(engine := machine.start("good"), requests(24, answer=200, prompt=40))
     assert 0 < max(machine.rows("draft")) <= 40 + 200
@@ -175,7 +189,8 @@ def test_a_draft_that_was_timed_on_a_busy_machine_comes_into_use(machine):
     engine = machine.start("good")
     machine.draft_share = 0.04
     machine.run(engine, requests(1, answer=900))
-    assert machine.run(engine, requests(1, answer=100, seed=1))[0] < 100 / 1.8
+    machine.run(engine, requests(1, answer=60, seed=1))  # short enough for the savings to probe
+    assert machine.run(engine, requests(1, answer=100, seed=2))[0] < 100 / 1.8
 
 
 @pytest.mark.usefixtures("either_device")
