@@ -49,8 +49,7 @@ class ModelDrafter:
         self._device = runner.device
         self._features = features
         self._is_current = np.zeros(runner.num_slots + 1, bool)  # the slot's draft entry is final
-        self._hindsight: Hindsight | None = None  # this round's, like the next
-        self._rejections: Rejections | None = None
+        self._rejections: Rejections | None = None  # from proposing to remembering
         self._first_position = self._head.first_position if self._head else 0
 
     @property
@@ -64,7 +63,7 @@ class ModelDrafter:
 
     def forget(self, jobs: Sequence[Job]) -> None:
         """A round begins, in which these jobs' slots come to hold other tokens."""
-        self.passes, self._hindsight, self._rejections = [], None, None
+        self.passes = []
         self._is_current[[slot for it in jobs for slot in it.token_slots + it.spare_slots]] = False
 
     def remember(
@@ -78,6 +77,7 @@ class ModelDrafter:
                 job.request.last_logits = outcome.logits[last_node].clone() if is_useful else None
         if self._rejections:
             self._rejections.remember(jobs, outcomes)
+            self._rejections = None
 
     def rows_behind(self, job: Job) -> int:
         return len(job.trunk) - self._first_missing(job)
@@ -96,7 +96,7 @@ class ModelDrafter:
         """Every candidate of up to `shape.steps` passes, each expanding the likeliest leaves."""
         self.catch_up(jobs, leave=max(_CATCH_UP_ROWS // len(jobs), shape.steps + 1))
         count, topk, head = len(jobs), shape.topk, self._head
-        batch, output, logits = self._run_roots(jobs)
+        batch, output, logits, hindsight = self._run_roots(jobs)
         rows = batch.output_rows.view(count, -1)[:, -1:]
 
         guesser = Guesser(self.runner, jobs, head.token_map if head else None)
@@ -107,7 +107,8 @@ class ModelDrafter:
         paths = zeros(count, 1, max(shape.steps - 1, 1))
         levels = [(leaves, leaves, leaves, leaf_chances)]
         for depth in range(1, shape.steps + 1):
-            logits = self._correct(logits, batch.token_ids[rows], depth)
+            if hindsight:
+                logits = self._correct(hindsight, logits, batch.token_ids[rows], depth)
             scores, token_ids = guesser.best(logits, topk, depth)
             chances = guide.chances(scores.view(count, -1).nan_to_num_(0)).view(count, -1, topk)
             chances = (chances * leaf_chances[:, :, None]).flatten(1)
@@ -134,25 +135,27 @@ class ModelDrafter:
             token_ids, parents, depths, torch.full_like(depths, Origin.MODEL), chances, depth
         )
 
-    def _run_roots(self, jobs: Sequence[Job]) -> tuple[Batch, ModelOutput, Tensor]:
-        """A round's first pass, and the roots' logits."""
-        head = self._head
+    def _run_roots(
+        self, jobs: Sequence[Job]
+    ) -> tuple[Batch, ModelOutput, Tensor, Hindsight | None]:
+        """A round's first pass, the roots' logits, and what corrects the round's logits."""
+        head, hindsight = self._head, None
         last_rows = 2 if head and head.hindsight else 1  # which needs the token before the root
         ends = [(job, len(job.trunk)) for job in jobs]
         spans = [(job, min(self._first_missing(job), end - last_rows), end) for job, end in ends]
         output = self.runner.forward(batch := self._extension(spans, last_rows))
         by_request = output.logits.unflatten(0, (len(jobs), last_rows))
         if head and head.hindsight:
-            self._hindsight = Hindsight(head.hindsight, jobs, by_request[:, 0], head.recall)
+            hindsight = Hindsight(head.hindsight, jobs, by_request[:, 0], head.recall)
         if head and head.rejection_share:
             self._rejections = Rejections(self.runner, head.rejection_share, jobs)
-        return batch, output, by_request[:, -1]
+        return batch, output, by_request[:, -1], hindsight
 
-    def _correct(self, logits: Tensor, leaf_ids: Tensor, depth: int) -> Tensor:
+    def _correct(
+        self, hindsight: Hindsight, logits: Tensor, leaf_ids: Tensor, depth: int
+    ) -> Tensor:
         """By what the target has said in earlier rounds. leaf_ids: [requests, leaves]"""
-        if self._hindsight is None:
-            return logits
-        corrected = self._hindsight.correct(logits, depth)
+        corrected = hindsight.correct(logits, depth)
         if self._rejections:
             self._rejections.note(logits.contiguous(), leaf_ids, depth - 1)
             self._rejections.correct(corrected, leaf_ids)
