@@ -8,6 +8,7 @@ from threading import Barrier
 import pytest
 import torch
 
+from srt.kernels.cpu import load_native_module
 from srt.model_executor.batch import Segment, build_batch
 from srt.model_executor.kv_pool import allocate_kv
 from srt.models import llama
@@ -149,7 +150,8 @@ def test_fewer_bits_at_load_err_more(source):
         error_of(source, expected, "cpu", quantization=name)
         for name in ("sym_int8", "asym_int4", "sym_int4")
     )
-    assert 0.001 < int8 < 0.06 < asym_int4 < sym_int4 < 0.45
+    step = 2 ** (8 - load_native_module().FAST_BYTE_BITS)  # twice as wide without VNNI
+    assert 0.001 < int8 < 0.06 * step < asym_int4 < sym_int4 < 0.45
 
 
 def test_a_quantized_checkpoint_is_converted_only_to_fewer_bits(source, tmp_path):
