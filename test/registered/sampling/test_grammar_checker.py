@@ -22,6 +22,8 @@ EXPLOSIVE = {
 }
 # A chain of rules, which is followed by recursion.
 DEEP = "start: A0\n" + "".join(f'A{at}: "a" A{at + 1}\n' for at in range(12_000)) + 'A12000: "a"'
+# Each class is case-folded over all of Unicode. That is far beyond the limit on any CPU.
+SLOW = "(?i)" + r"[\w\W]" * 40_000
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +43,7 @@ def check():
         pytest.param("json_schema", '{"enum": []}', "(?i)unsatisfiable", id="nothing fits"),
         pytest.param("json_schema", "[" * 5000, "recursion limit", id="nested"),
         pytest.param("json_schema", json.dumps(EXPLOSIVE), "too large", id="explosive"),
-        pytest.param("regex", "(((a{1000}){1000}){1000}){1000}", "more than 1 s", id="slow"),
+        pytest.param("regex", SLOW, "more than 1 s", id="slow"),
         pytest.param("regex", "(a", "unclosed group", id="regex"),
         pytest.param("regex", "\ud800", "surrogate", id="surrogate"),
         pytest.param("regex", "a" * (MOST_CHARACTERS + 1), "the limit is", id="long"),
