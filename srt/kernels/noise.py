@@ -20,13 +20,18 @@ def _mix(bits: Tensor) -> Tensor:
 def gumbel_noise(counters: Tensor, vocab_size: int) -> Tensor:
     """int64 [rows, 2] of (seed, index) to float32 [rows, vocab_size]."""
     seed, index = counters[:, :, None].unbind(1)
-    return gumbel_noise_at(seed, index, torch.arange(vocab_size, device=counters.device))
+    token_ids = torch.arange(vocab_size, device=counters.device)
+    return gumbel_noise_of(noise_keys(seed, index), token_ids)
 
 
-def gumbel_noise_at(seed: Tensor, index: Tensor, token_ids: Tensor) -> Tensor:
-    """For int64 tensors that broadcast together."""
+def noise_keys(seed: Tensor, index: Tensor) -> Tensor:
+    """[2, ...]: the work that all tokens share, for int64 tensors that broadcast together."""
     inner = _mix(_mix(_mix(seed + 0x9E3779B9) ^ (seed >> 32)) + index)
-    outer = _mix(_mix(index + 0x85EBCA6B) ^ seed)
+    return torch.stack([inner, _mix(_mix(index + 0x85EBCA6B) ^ seed)])
+
+
+def gumbel_noise_of(keys: Tensor, token_ids: Tensor) -> Tensor:
+    inner, outer = keys
     bits = _mix(_mix(token_ids ^ inner) + outer)
     # Winning draws come from values near 0, where float32 keeps all 32 bits.
     uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)

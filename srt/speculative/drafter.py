@@ -99,7 +99,7 @@ class ModelDrafter:
         batch, output, logits, hindsight = self._run_roots(jobs)
         rows = batch.output_rows.view(count, -1)[:, -1:]
 
-        guesser = Guesser(self.runner, jobs, head.token_map if head else None)
+        guesser = Guesser(self.runner, jobs, head.token_map if head else None, shape.steps)
         trunks = [Segment(job.trunk[self._first_position :]) for job in jobs]
         zeros = spare_slots.new_zeros
         # The leaves whose children `logits` describes, each [requests, leaves] like `rows`.

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from srt.kernels.noise import gumbel_noise_at
+from srt.kernels.noise import gumbel_noise_of, noise_keys
 from srt.model_executor.runner import ModelRunner
 from srt.speculative.job import Job
 
@@ -21,24 +21,28 @@ _NOISY_TOKENS = 64  # of the draft's likeliest; noise for a whole vocabulary wou
 
 
 class Guesser:
-    def __init__(self, draft: ModelRunner, jobs: Sequence[Job], token_map: Tensor | None) -> None:
+    def __init__(
+        self, draft: ModelRunner, jobs: Sequence[Job], token_map: Tensor | None, steps: int
+    ) -> None:
         self._ops, self._token_map = draft.ops, token_map
         self._temperatures: Tensor | None = None
         requests = [job.request for job in jobs]
         if any(request.is_sampled for request in requests):
             heat = [it.sampling.temperature * it.is_sampled for it in requests]
-            counters = [(it.sampling.seed, it.answer_length - 1) for it in requests]
+            seeds = np.array([[it.sampling.seed] for it in requests], np.int64)
+            indices = np.add.outer([it.answer_length for it in requests], np.arange(steps))
             self._temperatures = draft.device.upload(np.array(heat, np.float32))
-            self._counters = draft.device.upload(np.array(counters, np.int64))
+            # [2, requests, steps]
+            self._keys = noise_keys(draft.device.upload(seeds), draft.device.upload(indices))
 
     def best(self, logits: Tensor, topk: int, depth: int) -> tuple[Tensor, Tensor]:
         """Scores and the target's ids, [rows, topk], from [requests * leaves, vocabulary]."""
         if self._temperatures is None:
             return self._likeliest(logits, topk)
         chances, token_ids = self._likeliest(logits, max(min(_NOISY_TOKENS, logits.shape[1]), topk))
-        seeds, indices = self._counters[:, :, None].unbind(1)
-        by_request = token_ids.view(len(seeds), -1)
-        noise = gumbel_noise_at(seeds, indices + depth, by_request) * self._temperatures[:, None]
+        keys = self._keys[:, :, depth - 1, None]
+        by_request = token_ids.view(len(self._temperatures), -1)
+        noise = gumbel_noise_of(keys, by_request) * self._temperatures[:, None]
         # (logits + temperature * noise) / SCORE_TEMPERATURE, but for a constant
         noisy = (chances + 1e-38).log() + noise.view_as(chances) / SCORE_TEMPERATURE
         scores, best = noisy.softmax(1).topk(topk)

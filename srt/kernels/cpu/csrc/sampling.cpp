@@ -36,6 +36,14 @@ Tally tally_above(Logits logits, float floor, float peak, float temperature) {
   return {reduce_sum(count), reduce_sum(mass)};
 }
 
+constexpr int64_t kStretch = 4 * kLanes;
+
+bool has_any_above(const float* stretch, float floor) {
+  IntVec above{};
+  for (int i = 0; i < kStretch; i += kLanes) above |= load(stretch + i) > floor;
+  return fold((BitVec)above, [](BitVec a, BitVec b) { return a | b; })[0];
+}
+
 int64_t first_best(Logits logits) {
   const float peak = peak_of(logits);
   return std::isfinite(peak) ? std::find(logits.begin(), logits.end(), peak) - logits.begin() : -1;
@@ -115,12 +123,16 @@ void top_tokens(Matrix logits, float temperature, Matrix chances, int64_t* token
     const Logits values = row_of(logits, row);
     float* best = chances[row];  // holds logits, best first, until the end
     int64_t* ids = token_ids + row * count;
-    for (int64_t token = 0; token < logits.columns; ++token) {
-      if (token >= count && !(values[token] > best[count - 1])) [[likely]] continue;
-      int64_t place = std::min(token, count - 1);
-      for (; place > 0 && values[token] > best[place - 1]; --place)
-        best[place] = best[place - 1], ids[place] = ids[place - 1];
-      best[place] = values[token], ids[place] = token;
+    for (int64_t first = 0; first < logits.columns; first += kStretch) {
+      const int64_t end = std::min(first + kStretch, logits.columns);
+      if (first >= count && end - first == kStretch && !has_any_above(&values[first], best[count - 1])) continue;
+      for (int64_t token = first; token < end; ++token) {
+        if (token >= count && !(values[token] > best[count - 1])) [[likely]] continue;
+        int64_t place = std::min(token, count - 1);
+        for (; place > 0 && values[token] > best[place - 1]; --place)
+          best[place] = best[place - 1], ids[place] = ids[place - 1];
+        best[place] = values[token], ids[place] = token;
+      }
     }
     const float peak = best[0], total = tally_above(values, -INFINITY, peak, temperature).mass;
     for (int64_t i = 0; i < count; ++i)
