@@ -4,9 +4,9 @@
     python scripts/measure_ratios.py results.jsonl --prompts SPEC_BENCH.jsonl \\
         --llama-server PATH --ggufs FOLDER --vllm-python PATH
 
-Each trial starts its server afresh. A repeat runs every trial once, and a ratio is the median over
-the repeats. Trials that are already in the results file are not run again, so name a new one
-after changing the code. The folder holds big-bf16.gguf, big-q4.gguf (Q4_0) and, for the 135M draft,
+A repeat runs every heat once, with servers started afresh, and a ratio is the median over the
+repeats. Heats that are already in the results file are not run again, so name a new one after
+changing the code. The folder holds big-bf16.gguf, big-q4.gguf (Q4_0) and, for the 135M draft,
 small-q8.gguf (Q8_0).
 """
 
@@ -14,67 +14,65 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
-from srt.bench.client import OpenAIClient
+from heats import Figures, Heat, run_heat
 from srt.bench.lineup import DEFAULT_MODEL
-from srt.bench.measure import Workload, measure
 from srt.bench.prompts import BUILT_IN, pick, read_prompts
-from srt.bench.server import free_port, running
-from srt.errors import LaunchError
+from srt.kernels.cpu import chosen_instruction_set
 
-Speeds = dict[str, float]  # tokens a second: decode, prefill and overall
-
-
-@dataclass(frozen=True)
-class Trial:
-    command: list[str]
-    temperature: float = 0
-    clients: int = 1
+_WIDE_INSTRUCTION_SET = "avx512_bf16"  # which has about 12 free rows in a pass; the others have 6
 
 
 @dataclass(frozen=True)
 class Ratio:
     speed: str
-    trial: str
+    server: str
     against: tuple[str, ...]  # the fastest of these
     floor: float
+    narrow_floor: float | None = None  # where fewer rows are free
 
     def __str__(self) -> str:
-        return f"{self.speed} of {self.trial} / {' or '.join(self.against)}"
+        return f"{self.speed} of {self.server} / {' or '.join(self.against)}"
 
-    def of(self, repeat: dict[str, Speeds]) -> float | None:
-        if not repeat.keys() >= {self.trial, *self.against}:
+    def floor_on(self, instruction_set: str) -> float:
+        is_wide = instruction_set == _WIDE_INSTRUCTION_SET
+        return self.floor if is_wide or self.narrow_floor is None else self.narrow_floor
+
+    def of(self, repeat: dict[str, Figures]) -> float | None:
+        if not repeat.keys() >= {self.server, *self.against}:
             return None
-        return repeat[self.trial][self.speed] / max(repeat[it][self.speed] for it in self.against)
+        return repeat[self.server][self.speed] / max(repeat[it][self.speed] for it in self.against)
 
 
+_PLAIN_LLAMA = ("llama.cpp", "llama.cpp, flash")
 RATIOS = (
-    Ratio("decode", "EAGLE", ("plain",), 2.8),
-    Ratio("decode", "EAGLE, sampled", ("plain, sampled",), 2.2),
+    Ratio("decode", "EAGLE", ("plain",), 2.8, narrow_floor=2.2),
+    Ratio("decode", "EAGLE, sampled", ("plain, sampled",), 2.2, narrow_floor=1.6),
     Ratio("prefill", "EAGLE", ("plain",), 0.85),
-    Ratio("decode", "plain", ("llama.cpp",), 1.1),
-    Ratio("decode", "EAGLE", ("llama.cpp", "llama.cpp, draft"), 2.0),
+    Ratio("decode", "plain", _PLAIN_LLAMA, 1.1),
+    Ratio("decode", "EAGLE", (*_PLAIN_LLAMA, "llama.cpp, draft"), 2.0),
     Ratio("decode", "EAGLE, int4", ("llama.cpp, Q4_0", "llama.cpp, Q4_0, draft"), 1.6),
-    Ratio("prefill", "EAGLE", ("llama.cpp",), 1.3),
+    Ratio("prefill", "EAGLE", _PLAIN_LLAMA, 1.3),
     Ratio("overall", "EAGLE, 8 clients", ("llama.cpp, 8 clients",), 1.3),
-    Ratio("overall", "EAGLE, 8 clients", ("vLLM, 8 clients",), 1.3),
+    Ratio("overall", "EAGLE, 8 clients", ("vLLM, 8 clients", "vLLM, eager, 8 clients"), 1.3),
 )
 
 
-def line_up(args: argparse.Namespace) -> dict[str, Trial]:
-    """Trials that are compared run near each other, since a shared machine's speed drifts."""
+def line_up(args: argparse.Namespace, instruction_set: str) -> list[Heat]:
+    """Only the servers that some ratio can be had of."""
     plain = [sys.executable, "-m", "srt.launch_server", "--model-path", DEFAULT_MODEL]
     eagle = [*plain, "--speculative-algorithm", "EAGLE"]
     cores = [*map(str, sorted(os.sched_getaffinity(0)))]
     threads = str(len(cores))
 
-    def llama(file: str, *flags: str, clients: int = 1) -> list[str]:
-        common = ["-t", threads, "-fa", "off", "-m", f"{args.ggufs}/{file}.gguf"]
+    # llama.cpp's flash attention loses with AVX2. With AVX-512 it wins on passes of several rows.
+    flash_for_rows = "on" if instruction_set.startswith("avx512") else "off"
+
+    def llama(file: str, flash: str, *flags: str, clients: int = 1) -> list[str]:
+        common = ["-t", threads, "-fa", flash, "-m", f"{args.ggufs}/{file}.gguf"]
         slots = ["-np", str(clients), "-c", str(2048 * max(clients, 2))]
         return args.llama_server and [args.llama_server, *common, *slots, *flags]
 
@@ -85,63 +83,61 @@ def line_up(args: argparse.Namespace) -> dict[str, Trial]:
     # Left to itself, vLLM keeps a core free of its kernels.
     vllm = ["env", "VLLM_CPU_KVCACHE_SPACE=4", f"VLLM_CPU_OMP_THREADS_BIND={','.join(cores)}"]
     vllm += [args.vllm_python, "-m", "vllm.entrypoints.openai.api_server", "--model", DEFAULT_MODEL]
-    trials = {
-        "llama.cpp": Trial(llama("big-bf16")),
-        "plain": Trial(plain),
-        "EAGLE": Trial(eagle),
-        "llama.cpp, draft": Trial(llama("big-bf16", *draft(7, 0.4))),
-        "plain, sampled": Trial(plain, temperature=0.8),
-        "EAGLE, sampled": Trial(eagle, temperature=0.8),
-        "llama.cpp, Q4_0": Trial(llama("big-q4")),
-        "EAGLE, int4": Trial([*eagle, "--quantization", "sym_int4"]),
-        "llama.cpp, Q4_0, draft": Trial(llama("big-q4", *draft(3, 0.5))),
-        "llama.cpp, 8 clients": Trial(llama("big-bf16", clients=8), clients=8),
-        "EAGLE, 8 clients": Trial(eagle, clients=8),
-        "vLLM, 8 clients": Trial(args.vllm_python and vllm, clients=8),
-    }
+    heats = [
+        Heat(
+            {
+                "llama.cpp": llama("big-bf16", "off"),
+                "llama.cpp, flash": llama("big-bf16", "on"),
+                "plain": plain,
+                "EAGLE": eagle,
+                "llama.cpp, draft": llama("big-bf16", flash_for_rows, *draft(7, 0.4)),
+            }
+        ),
+        Heat({"plain, sampled": plain, "EAGLE, sampled": eagle}, temperature=0.8),
+        Heat(
+            {
+                "llama.cpp, Q4_0": llama("big-q4", "off"),
+                "EAGLE, int4": [*eagle, "--quantization", "sym_int4"],
+                "llama.cpp, Q4_0, draft": llama("big-q4", flash_for_rows, *draft(3, 0.5)),
+            }
+        ),
+        # These have one turn each, and their KV would not fit in memory together.
+        Heat({"llama.cpp, 8 clients": llama("big-bf16", flash_for_rows, clients=8)}, clients=8),
+        Heat({"EAGLE, 8 clients": eagle}, clients=8),
+        Heat({"vLLM, 8 clients": args.vllm_python and vllm}, clients=8),
+        Heat(
+            {"vLLM, eager, 8 clients": args.vllm_python and [*vllm, "--enforce-eager"]}, clients=8
+        ),
+    ]
+    commands = {name: command for heat in heats for name, command in heat.commands.items()}
     wanted = {
         name
         for ratio in RATIOS
-        if all(trials[it].command for it in ratio.against)
-        for name in (ratio.trial, *ratio.against)
+        if all(commands[it] for it in ratio.against)
+        for name in (ratio.server, *ratio.against)
     }
-    return {name: trial for name, trial in trials.items() if name in wanted}
+    return [
+        replace(heat, commands={it: commands[it] for it in heat.commands if it in wanted})
+        for heat in heats
+    ]
 
 
-@contextmanager
-def serving(command: list[str]) -> Iterator[int]:
-    """Gives the port once the server answers on it."""
-    port = free_port("127.0.0.1")
-    with running([*command, "--host", "127.0.0.1", "--port", str(port)], lambda: _is_ready(port)):
-        yield port
+def show_medians(repeats: list[dict[str, Figures]]) -> None:
+    for name, figures in repeats[0].items():
+        medians = {it: median(repeat[name][it] for repeat in repeats) for it in figures}
+        print(f"{name}: {', '.join(f'{it} {value:.1f}' for it, value in medians.items())}")
 
 
-def _is_ready(port: int) -> bool:
-    with suppress(LaunchError):
-        return bool(OpenAIClient(f"http://127.0.0.1:{port}/v1").served_models())
-    return False
-
-
-def run_trial(name: str, trial: Trial, args: argparse.Namespace) -> Speeds:
-    # Several clients need more prompts than there are groups.
-    prompts = pick(read_prompts(args.prompts), max(args.per_group, min(trial.clients, 2)))
-    workload = Workload(prompts, args.max_tokens, trial.temperature, 0, trial.clients)
-    with serving(trial.command) as port:
-        result = measure(
-            OpenAIClient(f"http://127.0.0.1:{port}/v1", model=DEFAULT_MODEL), workload, name
-        )
-    return {it: getattr(result, f"{it}_speed") for it in ("decode", "prefill", "overall")}
-
-
-def judge(repeats: list[dict[str, Speeds]]) -> bool:
+def judge(repeats: list[dict[str, Figures]], instruction_set: str = _WIDE_INSTRUCTION_SET) -> bool:
     """Prints the ratios, and says whether all that were measured hold."""
     verdicts = []
     for ratio in RATIOS:
         if values := sorted(filter(None, map(ratio.of, repeats))):
-            verdicts.append(median(values) >= ratio.floor)
+            floor = ratio.floor_on(instruction_set)
+            verdicts.append(median(values) >= floor)
             spread = f"{values[0]:.2f} to {values[-1]:.2f} in {len(values)} repeats"
             verdict = "floor" if verdicts[-1] else "BELOW the floor of"
-            print(f"{ratio}: {median(values):.2f} ({spread}), {verdict} {ratio.floor}")
+            print(f"{ratio}: {median(values):.2f} ({spread}), {verdict} {floor}")
         else:
             print(f"{ratio}: not measured")
     return bool(verdicts) and all(verdicts)
@@ -161,21 +157,27 @@ def main() -> int:
     parser.add_argument("--vllm-python")
     args = parser.parse_args()
 
-    work = f"{args.prompts.name}, {args.per_group} a group, {args.max_tokens} tokens"
-    repeats: list[dict[str, Speeds]] = [{} for _ in range(args.repeats)]
+    prompts, kernels = read_prompts(args.prompts), chosen_instruction_set()
+    work = f"{args.prompts.name}, {args.per_group} a group, {args.max_tokens} tokens, on {kernels}"
+    repeats: list[dict[str, Figures]] = [{} for _ in range(args.repeats)]
     with args.results.open("a+") as results:
         results.seek(0)
-        for number, name, speeds, earlier_work in map(json.loads, results):
+        for number, name, figures, earlier_work in map(json.loads, results):
             if earlier_work != work:
-                raise SystemExit(f"{args.results} holds trials of {earlier_work}. Name a new file.")
+                raise SystemExit(f"{args.results} holds heats of {earlier_work}. Name a new file.")
             if number < args.repeats:
-                repeats[number][name] = speeds
+                repeats[number][name] = figures
         for number, repeat in enumerate(repeats):
-            for name, trial in line_up(args).items():
-                if name not in repeat:
-                    repeat[name] = run_trial(name, trial, args)
-                    print(json.dumps([number, name, repeat[name], work]), file=results, flush=True)
-    return 0 if judge(repeats) else 1
+            for heat in line_up(args, kernels):
+                if heat.commands.keys() <= repeat.keys():
+                    continue
+                # Several clients need more prompts than there are groups.
+                picked = pick(prompts, max(args.per_group, min(heat.clients, 2)))
+                for name, figures in run_heat(heat, picked, args.max_tokens).items():
+                    repeat[name] = figures
+                    print(json.dumps([number, name, figures, work]), file=results, flush=True)
+    show_medians(repeats)
+    return 0 if judge(repeats, kernels) else 1
 
 
 if __name__ == "__main__":

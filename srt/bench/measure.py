@@ -41,7 +41,7 @@ def measure(client: OpenAIClient, workload: Workload, label: str) -> Measurement
         "temperature": workload.temperature,
         "seed": workload.seed,
     }
-    client.ask(_WARM_UP, options | {"max_tokens": _WARM_UP_TOKENS})
+    warm_up(client, options)
     tokens_before, rounds_before = _take_counts(client.server_info())
 
     def ask(prompt: Prompt) -> Answer:
@@ -70,6 +70,10 @@ def measure(client: OpenAIClient, workload: Workload, label: str) -> Measurement
         server_info=server_info,
         answers=answers,
     )
+
+
+def warm_up(client: OpenAIClient, options: dict[str, Any]) -> None:
+    client.ask(_WARM_UP, options | {"max_tokens": _WARM_UP_TOKENS})
 
 
 def _take_counts(server_info: dict[str, Any]) -> tuple[int, int]:

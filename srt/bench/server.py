@@ -37,7 +37,8 @@ def free_port(host: str) -> int:
 @contextlib.contextmanager
 def running(
     command: list[str], is_ready: Callable[[], bool], environment: dict[str, str] | None = None
-) -> Iterator[None]:
+) -> Iterator[int]:
+    """Gives the process's id once it is ready."""
     process = subprocess.Popen(
         command, env=environment, stdin=subprocess.DEVNULL, stdout=sys.stderr
     )
@@ -48,7 +49,7 @@ def running(
             if process.poll() is not None:
                 raise LaunchError("The server did not start. Its message is above.")
             time.sleep(0.1)
-        yield
+        yield process.pid
     finally:
         process.terminate()
         try:

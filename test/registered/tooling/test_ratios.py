@@ -19,8 +19,15 @@ def test_one_bad_repeat_is_outvoted_and_two_are_not(capsys):
 
 
 def test_a_peer_counts_at_its_best(capsys):
-    judge([repeat(10, 36, **{"llama.cpp": 8, "llama.cpp, draft": 12})])
-    assert "EAGLE / llama.cpp or llama.cpp, draft: 3.00" in capsys.readouterr().out
+    peers = {"llama.cpp": 8, "llama.cpp, flash": 9, "llama.cpp, draft": 12}
+    judge([repeat(10, 36, **peers)])
+    assert "or llama.cpp, draft: 3.00" in capsys.readouterr().out
+
+
+def test_a_cpu_with_fewer_free_rows_has_a_lower_floor_that_can_still_fail():
+    assert not judge([repeat(10, 26)], "avx512_bf16")
+    assert judge([repeat(10, 26)], "avx2")
+    assert not judge([repeat(10, 20)], "avx2")
 
 
 def test_measuring_nothing_is_a_failure():
