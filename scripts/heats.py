@@ -1,12 +1,13 @@
 """Times servers side by side over HTTP.
 
 A shared machine's speed can halve within minutes. So the servers of a heat are all up at once, and
-take turns prompt by prompt.
+take turns prompt by prompt. Several clients need all the prompts at once, so there the servers run
+one after another.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from time import perf_counter
@@ -25,9 +26,10 @@ Figures = dict[str, float]
 
 @dataclass(frozen=True)
 class Heat:
-    commands: dict[str, list[str]]  # by the server's name; each must take no CPU time while idle
+    commands: dict[str, list[str]]  # by name; servers that take turns must not spin while idle
     temperature: float = 0
     clients: int = 1
+    same_text: tuple[str, ...] = ()  # servers whose answers must not differ
 
 
 @dataclass
@@ -50,8 +52,18 @@ class _Server:
 
 
 def run_heat(heat: Heat, prompts: Sequence[Prompt], max_tokens: int) -> dict[str, Figures]:
+    if heat.clients == 1:
+        return _take_turns(heat, [[prompt] for prompt in prompts], max_tokens)
+    figures: dict[str, Figures] = {}
+    for name, command in heat.commands.items():
+        figures |= _take_turns(replace(heat, commands={name: command}), [prompts], max_tokens)
+    return figures
+
+
+def _take_turns(
+    heat: Heat, turns: Sequence[Sequence[Prompt]], max_tokens: int
+) -> dict[str, Figures]:
     options = {"max_tokens": max_tokens, "temperature": heat.temperature, "seed": 0}
-    turns = [[prompt] for prompt in prompts] if heat.clients == 1 else [[*prompts]]
     with ExitStack() as stack:
         servers = {name: stack.enter_context(_serving(it)) for name, it in heat.commands.items()}
         pool = stack.enter_context(ThreadPool(heat.clients))
@@ -62,6 +74,8 @@ def run_heat(heat: Heat, prompts: Sequence[Prompt], max_tokens: int) -> dict[str
                 started, asks = perf_counter(), [(prompt, options) for prompt in turn]
                 server.answers += pool.starmap(server.client.ask, asks, chunksize=1)
                 server.seconds += perf_counter() - started
+        if len({tuple(it.text for it in servers[name].answers) for name in heat.same_text}) > 1:
+            raise SystemExit(f"The texts of {' and '.join(heat.same_text)} differ.")
         return {name: server.figures() for name, server in servers.items()}
 
 

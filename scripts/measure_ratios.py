@@ -7,7 +7,7 @@
 A repeat runs every heat once, with servers started afresh, and a ratio is the median over the
 repeats. Heats that are already in the results file are not run again, so name a new one after
 changing the code. The folder holds big-bf16.gguf, big-q4.gguf (Q4_0) and, for the 135M draft,
-small-q8.gguf (Q8_0).
+small-q8.gguf (Q8_0). It takes 11 GB of memory, or 18 GB with the peers.
 """
 
 import argparse
@@ -73,7 +73,8 @@ def line_up(args: argparse.Namespace, instruction_set: str) -> list[Heat]:
 
     def llama(file: str, flash: str, *flags: str, clients: int = 1) -> list[str]:
         common = ["-t", threads, "-fa", flash, "-m", f"{args.ggufs}/{file}.gguf"]
-        slots = ["-np", str(clients), "-c", str(2048 * max(clients, 2))]
+        # Saving each prompt's KV, which no later prompt uses, would delay the next first token.
+        slots = ["-np", str(clients), "-c", str(2048 * max(clients, 2)), "--cache-ram", "0"]
         return args.llama_server and [args.llama_server, *common, *slots, *flags]
 
     def draft(most: int, least_chance: float) -> list[str]:
@@ -91,7 +92,8 @@ def line_up(args: argparse.Namespace, instruction_set: str) -> list[Heat]:
                 "plain": plain,
                 "EAGLE": eagle,
                 "llama.cpp, draft": llama("big-bf16", flash_for_rows, *draft(7, 0.4)),
-            }
+            },
+            same_text=("plain", "EAGLE"),
         ),
         Heat({"plain, sampled": plain, "EAGLE, sampled": eagle}, temperature=0.8),
         Heat(
@@ -101,12 +103,14 @@ def line_up(args: argparse.Namespace, instruction_set: str) -> list[Heat]:
                 "llama.cpp, Q4_0, draft": llama("big-q4", flash_for_rows, *draft(3, 0.5)),
             }
         ),
-        # These have one turn each, and their KV would not fit in memory together.
-        Heat({"llama.cpp, 8 clients": llama("big-bf16", flash_for_rows, clients=8)}, clients=8),
-        Heat({"EAGLE, 8 clients": eagle}, clients=8),
-        Heat({"vLLM, 8 clients": args.vllm_python and vllm}, clients=8),
         Heat(
-            {"vLLM, eager, 8 clients": args.vllm_python and [*vllm, "--enforce-eager"]}, clients=8
+            {
+                "llama.cpp, 8 clients": llama("big-bf16", flash_for_rows, clients=8),
+                "EAGLE, 8 clients": eagle,
+                "vLLM, eager, 8 clients": args.vllm_python and [*vllm, "--enforce-eager"],
+                "vLLM, 8 clients": args.vllm_python and vllm,
+            },
+            clients=8,
         ),
     ]
     commands = {name: command for heat in heats for name, command in heat.commands.items()}
@@ -124,15 +128,16 @@ def line_up(args: argparse.Namespace, instruction_set: str) -> list[Heat]:
 
 def show_medians(repeats: list[dict[str, Figures]]) -> None:
     for name, figures in repeats[0].items():
-        medians = {it: median(repeat[name][it] for repeat in repeats) for it in figures}
+        runs = [repeat[name] for repeat in repeats if name in repeat]
+        medians = {it: median(run[it] for run in runs) for it in figures}
         print(f"{name}: {', '.join(f'{it} {value:.1f}' for it, value in medians.items())}")
 
 
-def judge(repeats: list[dict[str, Figures]], instruction_set: str = _WIDE_INSTRUCTION_SET) -> bool:
+def judge(repeats: list[dict[str, Figures]], instruction_set: str) -> bool:
     """Prints the ratios, and says whether all that were measured hold."""
     verdicts = []
     for ratio in RATIOS:
-        if values := sorted(filter(None, map(ratio.of, repeats))):
+        if values := sorted(it for it in map(ratio.of, repeats) if it is not None):
             floor = ratio.floor_on(instruction_set)
             verdicts.append(median(values) >= floor)
             spread = f"{values[0]:.2f} to {values[-1]:.2f} in {len(values)} repeats"

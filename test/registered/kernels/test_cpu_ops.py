@@ -115,7 +115,9 @@ def test_attention(isa, dtype, heads):
     assert_rows_close(actual, naive_attention(case), torch.float32)
 
 
-@pytest.mark.parametrize(("vocab_size", "count"), [(1, 1), (5, 5), (1003, 1), (49152, 10)])
+@pytest.mark.parametrize(
+    ("vocab_size", "count"), [(1, 1), (5, 5), (1003, 1), (1003, 64), (1003, 100), (49152, 10)]
+)
 def test_top_tokens(isa, vocab_size, count):
     logits = 3 * normal(4, vocab_size)
     chances, token_ids = cpu_ops(isa).top_tokens(logits, count, 0.6)
@@ -125,9 +127,9 @@ def test_top_tokens(isa, vocab_size, count):
 
 
 def test_top_tokens_of_unusable_logits_are_still_distinct_ids(isa):
-    logits = torch.tensor([[torch.nan], [-torch.inf], [torch.inf]]).repeat(1, 21)
+    logits = torch.tensor([[torch.nan], [-torch.inf], [torch.inf]]).repeat(1, 201)
     for token_ids in cpu_ops(isa).top_tokens(logits, 4, 1.0)[1].tolist():
-        assert len(set(token_ids) & set(range(21))) == 4
+        assert len(set(token_ids) & set(range(201))) == 4
 
 
 if __name__ == "__main__":

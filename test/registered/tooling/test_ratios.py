@@ -1,9 +1,13 @@
 """The nightly job's verdict on given speeds."""
 
-from measure_ratios import judge
+import measure_ratios
 from support.ci_register import register_cpu_ci, run_file
 
 register_cpu_ci(est_time=1, suite="base-a-test-cpu")
+
+
+def judge(repeats, instruction_set="avx512_bf16"):
+    return measure_ratios.judge(repeats, instruction_set)
 
 
 def repeat(plain, eagle, **others):
@@ -28,6 +32,10 @@ def test_a_cpu_with_fewer_free_rows_has_a_lower_floor_that_can_still_fail():
     assert not judge([repeat(10, 26)], "avx512_bf16")
     assert judge([repeat(10, 26)], "avx2")
     assert not judge([repeat(10, 20)], "avx2")
+
+
+def test_a_server_that_decodes_nothing_fails():
+    assert not judge([repeat(10, 0)])
 
 
 def test_measuring_nothing_is_a_failure():
