@@ -167,7 +167,6 @@ class Progress(msgspec.Struct):
     token_ids: list[int]  # new tokens; none until the last known token has been computed
     # KV of the assigned tokens and then of token_ids[:-1], in order. The other slots are free.
     kept_slots: list[int]
-    proposed_drafts: int = 0
     error: str | None = None  # the request failed; it has no new tokens and keeps no new slots
     draft_depths: list[int] = []  # of each proposed draft, from 1
     draft_origins: list[Origin] = []  # of each proposed draft

@@ -39,7 +39,7 @@ def _count_round(counts: Counts, progress: Progress, emitted: int) -> None:
     accepted = emitted - 1  # the last token is the target's own
     counts.rounds += 1
     counts.round_tokens += emitted
-    counts.proposed_drafts += progress.proposed_drafts
+    counts.proposed_drafts += len(progress.draft_depths)
     counts.accepted_drafts += accepted
     counts.rounds_by_accepted = _with(counts.rounds_by_accepted, [accepted])
     if progress.draft_depths:

@@ -146,7 +146,6 @@ class Worker:
             request_id,
             outcome.token_ids,
             kept_slots,
-            proposed_drafts=len(outcome.tree) - 1,
             draft_depths=outcome.tree.depths[1:],
             draft_origins=origins[1:],
             accepted_origins=[origins[node] for node in outcome.path],

@@ -116,7 +116,6 @@ class FakeWorker:
             assignment.request_id,
             new_tokens,
             kept,
-            proposed_drafts=len(spare),
             draft_depths=list(range(1, len(spare) + 1)),
             draft_origins=origins,
             accepted_origins=origins[: len(new_tokens[1:])],

@@ -30,7 +30,7 @@ TREE = {"draft_depths": [1, 1, 2, 2], "draft_origins": [MODEL, NGRAM, PREDICTION
 def run_step(tally, *rounds, times=TIMES):
     """Each round is a request's counts, and how many of the first branch's 3 tokens it keeps."""
     tally.start_step(times, [True] * len(rounds))
-    progress = Progress(0, [7, 8, 9], [], 4, accepted_origins=[MODEL, PREDICTION], **TREE)
+    progress = Progress(0, [7, 8, 9], [], accepted_origins=[MODEL, PREDICTION], **TREE)
     for counts, emitted in rounds:
         tally.count_tokens(counts, progress, emitted, is_round=True)
 

@@ -108,7 +108,7 @@ def test_the_tree_flags_bound_an_ngram_tree(model):
     limits = {"speculative_num_steps": 3, "speculative_eagle_topk": 2}
     progress = watched_progress(engine := start(model, **NGRAM, **limits))
     engine.generate(([2, 3, 2, 4, 2, 5, 3, 4, 3, 5, 4, 5] * 2, greedy(120)))
-    assert max(each.proposed_drafts for each in progress) == 11
+    assert max(len(each.draft_depths) for each in progress) == 11
     assert max(depth for each in progress for depth in each.draft_depths) == 3
     assert max(each.draft_depths.count(1) for each in progress) == 2
 
