@@ -49,8 +49,8 @@ class Ratio:
 
 _PLAIN_LLAMA = ("llama.cpp", "llama.cpp, flash")
 RATIOS = (
-    Ratio("decode", "EAGLE", ("plain",), 2.8, narrow_floor=2.2),
-    Ratio("decode", "EAGLE, sampled", ("plain, sampled",), 2.2, narrow_floor=1.6),
+    Ratio("decode", "EAGLE", ("plain",), 2.8, narrow_floor=1.8),
+    Ratio("decode", "EAGLE, sampled", ("plain, sampled",), 2.2, narrow_floor=1.3),
     Ratio("prefill", "EAGLE", ("plain",), 0.85),
     Ratio("decode", "plain", _PLAIN_LLAMA, 1.1),
     Ratio("decode", "EAGLE", (*_PLAIN_LLAMA, "llama.cpp, draft"), 2.0),

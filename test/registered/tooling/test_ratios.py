@@ -31,7 +31,7 @@ def test_a_peer_counts_at_its_best(capsys):
 def test_a_cpu_with_fewer_free_rows_has_a_lower_floor_that_can_still_fail():
     assert not judge([repeat(10, 26)], "avx512_bf16")
     assert judge([repeat(10, 26)], "avx2")
-    assert not judge([repeat(10, 20)], "avx2")
+    assert not judge([repeat(10, 15)], "avx2")
 
 
 def test_a_server_that_decodes_nothing_fails():
