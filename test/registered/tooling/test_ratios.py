@@ -25,7 +25,8 @@ def test_one_bad_repeat_is_outvoted_and_two_are_not(capsys):
 def test_a_peer_counts_at_its_best(capsys):
     peers = {"llama.cpp": 8, "llama.cpp, flash": 9, "llama.cpp, draft": 12}
     judge([repeat(10, 36, **peers)])
-    assert "or llama.cpp, draft: 3.00" in capsys.readouterr().out
+    expected = "EAGLE / llama.cpp or llama.cpp, flash or llama.cpp, draft: 3.00"
+    assert expected in capsys.readouterr().out
 
 
 def test_a_cpu_with_fewer_free_rows_has_a_lower_floor_that_can_still_fail():
