@@ -123,6 +123,7 @@ def _parser() -> _Parser:
     add("--context-length", **COUNT, help="most tokens in a prompt and its answer")
     add("--dtype", **choice("auto", "bfloat16", "float16", "float32", aliases=_DTYPE_ALIASES))
     add("--device", **choice("cpu", "xpu", "cuda"), help="default: detected")
+    add("--threads", **COUNT, help="for each worker's kernels; default: the cores allowed")
     add("--random-seed", type=integer(0, 2**63 - 1), metavar="N", help="for unseeded requests")
     add("--quantization", **quantization(), help="default: as the checkpoint is")
     add("--load-in-low-bit", **choice(*LOW_BIT_TYPES), help="ipex-llm's --quantization")
@@ -139,7 +140,7 @@ def _parser() -> _Parser:
     add("--sampling-defaults", **choice("model", "openai"), help="for chat; default: model")
     add(
         "--api-key",
-        type=_api_key,
+        type=lambda text: (_api_key(text),),
         metavar="KEY",
         help="clients must send `Authorization: Bearer KEY`",
     )

@@ -4,6 +4,7 @@ import msgspec
 
 LOW_BIT_TYPES = ("sym_int8", "sym_int4", "asym_int4")  # made at load, from any checkpoint
 TREE_FIELDS = ("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens")
+SECRET_FIELDS = ("api_key", "admin_api_key")  # kept out of logs, errors and replies
 
 
 class ServerArgs(msgspec.Struct, frozen=True, kw_only=True):
@@ -14,6 +15,7 @@ class ServerArgs(msgspec.Struct, frozen=True, kw_only=True):
     context_length: int | None = None
     dtype: str = "auto"  # auto, bfloat16, float16, float32
     device: str | None = None  # cpu, xpu, cuda
+    threads: int | None = None  # for each worker's kernels
     random_seed: int | None = None
     # One of LOW_BIT_TYPES, or what the checkpoint must hold: awq, gptq, compressed-tensors, gguf
     quantization: str | None = None
@@ -27,9 +29,11 @@ class ServerArgs(msgspec.Struct, frozen=True, kw_only=True):
     stream_interval: int = 1
     incremental_streaming_output: bool = False  # /generate's events hold only what is new
     sampling_defaults: str = "model"  # model, openai
-    api_key: str | None = None  # a secret: keep it out of logs and replies
     watchdog_timeout: float = 300  # seconds that a step may take
     shutdown_timeout: float = 25  # seconds that open requests get after SIGTERM
+
+    api_key: tuple[str, ...] = ()
+    admin_api_key: str | None = None
 
     chat_template: str | None = None  # a file, or a template's name
     tool_call_parser: str | None = None  # hermes, llama3

@@ -8,6 +8,9 @@ from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from srt.entrypoints.callers import Caller
+from srt.server_args import ServerArgs
+
 MAX_BODY_BYTES = 32 * 2**20
 _OPEN_PATHS = ("/health", "/health_generate", "/ready", "/metrics", "/")
 _OPEN_FOLDER = "/page/static/"  # files with no data, which must load to ask for the key
@@ -17,25 +20,32 @@ def is_open(path: str) -> bool:
     return path in _OPEN_PATHS or path.startswith(_OPEN_FOLDER)
 
 
-class RequireKey:
-    """Every path needs the key unless it is listed, so a new route is closed by default."""
+def guard(app: ASGIApp, args: ServerArgs) -> ASGIApp:
+    """`app` behind every check. A request that passes has its `Caller` in `scope["caller"]`."""
+    return IdentifyCaller(LimitBody(app), args)
 
-    def __init__(self, app: ASGIApp, key: str) -> None:
+
+class IdentifyCaller:
+    """Every path needs a key unless it is listed, so a new route is closed by default."""
+
+    def __init__(self, app: ASGIApp, args: ServerArgs) -> None:
         self._app = app
-        self._digest = _digest(key)
+        self._digests = [*map(_digest, args.api_key)]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if is_open(scope["path"]) or self._has_key(Headers(scope=scope)):
-            await self._app(scope, receive, send)
-        else:
+        key = self._find_key(Headers(scope=scope))
+        if key is None and self._digests and not is_open(scope["path"]):
             refusal = JSONResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
             await refusal(scope, receive, send)
+        else:
+            scope["caller"] = Caller(key, scope["client"][0])
+            await self._app(scope, receive, send)
 
-    def _has_key(self, headers: Headers) -> bool:
+    def _find_key(self, headers: Headers) -> int | None:
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and hmac.compare_digest(
-            _digest(key.strip()), self._digest
-        )
+        given = _digest(key.strip())
+        matches = [hmac.compare_digest(given, digest) for digest in self._digests]
+        return matches.index(True) if scheme.lower() == "bearer" and any(matches) else None
 
 
 def _digest(key: str) -> bytes:

@@ -1,0 +1,72 @@
+"""Serves an ASGI app on a claimed port, until a signal comes or the work behind it ends."""
+
+import asyncio
+import logging
+import signal
+import socket
+from collections.abc import Callable, Coroutine
+from types import FrameType
+from typing import Any
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from srt.entrypoints.port import open_port
+
+logger = logging.getLogger(__name__)
+
+_GRACE_SECONDS = 1.0  # for clients to take their last bytes at shutdown
+
+
+class AppServer(uvicorn.Server):
+    def __init__(
+        self,
+        app: ASGIApp,
+        listener: socket.socket,
+        shutdown_timeout: float,
+        end_requests: Callable[[], object],
+    ) -> None:
+        """end_requests: called once open requests have had their time to finish"""
+        config = uvicorn.Config(
+            app, log_config=None, lifespan="off", ws="none", proxy_headers=False
+        )
+        super().__init__(config)
+        self._listener = listener
+        self._shutdown_timeout = shutdown_timeout
+        self._end_requests = end_requests
+        self._url = open_port(listener)
+        self._loop = asyncio.get_running_loop()
+        self._signalled = False
+
+    async def serve_during(self, work: Coroutine[Any, Any, object]) -> None:
+        """Raises what `work` raises. After a signal, it is cancelled once replies have ended."""
+        task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self._stop_within(0))
+        await self.serve([self._listener])
+        task.cancel()
+        await asyncio.wait([task])
+        # A service manager signals every process at once, and then a child's death is no fault.
+        if not task.cancelled() and (error := task.exception()) and not self._signalled:
+            raise error
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        logger.info("Ready at %s", self._url)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's handler, this does not raise the signal again afterwards."""
+        drains = sig == signal.SIGTERM and not self._signalled
+        self._signalled = True
+        self._loop.call_soon_threadsafe(self._stop_within, self._shutdown_timeout if drains else 0)
+
+    def _stop_within(self, seconds: float) -> None:
+        """uvicorn closes the port, and then waits for open requests however long they take."""
+        self.should_exit = True
+        if seconds and (count := len(self.server_state.tasks)):
+            logger.info("Waiting up to %g s for open requests: %d", seconds, count)
+        self._loop.call_later(seconds, self._end_requests)
+        self._loop.call_later(seconds + _GRACE_SECONDS, self._drop_connections)
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
