@@ -1,11 +1,13 @@
 """The `alula` command. A subcommand is imported only when it is run."""
 
 import argparse
+import os
 import sys
 from importlib import import_module
 
 from srt import __version__
 from srt.errors import LaunchError
+from srt.resources import thread_pool_variables
 
 # name: (module with `main(argv) -> int`, summary)
 COMMANDS = {
@@ -26,6 +28,7 @@ def main(argv: list[str] | None = None) -> int:
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     module, _ = COMMANDS[parser.parse_args(argv[:1]).command]
+    os.environ.update(thread_pool_variables())
     try:
         return import_module(module).main(argv[1:])
     except LaunchError as error:

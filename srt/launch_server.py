@@ -12,6 +12,7 @@ from srt.errors import LaunchError
 from srt.flags import parse_flags
 from srt.logs import configure_logging
 from srt.managers.children import Children
+from srt.resources import thread_pool_variables
 from srt.server_args import ServerArgs
 
 
@@ -20,6 +21,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         args = parse_flags(sys.argv[1:] if argv is None else argv)
         configure_logging(args.log_level)
+        os.environ.update(thread_pool_variables(args.threads))
         if args.dp_size > 1:
             _hide_torch()
             from srt.replicas.supervisor import serve_replicas

@@ -34,7 +34,8 @@ def main(argv: list[str]) -> int:
     workload, runs = (_measure_remotes if options.url else _measure_own)(options, other_flags)
     if not (measured := [run.measurement for run in runs if run.measurement]):
         raise LaunchError(" ".join(f"{run.name}: {printable(str(run.error))}" for run in runs))
-    machine = {} if options.url else describe_machine(measured[0].server_info["device"])
+    server = measured[0].server_info
+    machine = {} if options.url else describe_machine(server["device"], server["threads"])
     report = Report(["alula", "bench", *without_key(argv)], machine, workload, runs)
     print(f"\n{format_report(report)}")
     if options.output:

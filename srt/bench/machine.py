@@ -13,7 +13,7 @@ _PACKAGES = ("torch", "transformers", "triton", "triton-xpu", "intel-extension-f
 _VARIABLE_PREFIXES = ("ALULA_CPU_ISA", "OMP_", "TRITON_INTERPRET", "ONEAPI_DEVICE_SELECTOR")
 
 
-def describe_machine(device: str) -> dict[str, str]:
+def describe_machine(device: str, threads: int) -> dict[str, str]:
     """Call this after the servers have stopped, since it loads torch and opens the GPU."""
     import torch
 
@@ -25,7 +25,7 @@ def describe_machine(device: str) -> dict[str, str]:
         "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
         "system": platform.platform(),
         "cpu": f"{_cpu_name()} ({torch.backends.cpu.get_cpu_capability()})",
-        "threads": str(torch.get_num_threads()),  # the worker inherits what decides this
+        "threads": str(threads),
     }
     if device != "cpu":
         facts["gpu"] = torch.get_device_module(device).get_device_name()

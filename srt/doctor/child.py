@@ -19,10 +19,11 @@ from srt.layers.attention import create_backend
 from srt.layers.attention.base import AttentionBackend
 from srt.layers.attention.random_batch import HeadShape
 from srt.layers.attention.self_check import SelfCheck, tolerance
-from srt.model_executor.device import Device, open_device, resolve_dtype
+from srt.model_executor.device import Device, open_device, resolve_dtype, set_threads
 
 
 def run_job(job: Job, scratch: Path) -> Iterator[Event]:
+    set_threads()
     dtype = resolve_dtype(job.dtype, job.model)
     if job.task == "machine":
         yield Started("host")

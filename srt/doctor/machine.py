@@ -17,7 +17,7 @@ def describe_host() -> dict[str, str]:
         kernels = f"{chosen_instruction_set()}, of {', '.join(supported_instruction_sets())}"
     except LaunchError as reason:
         kernels = str(reason)
-    return describe_machine("cpu") | {"instruction set": kernels}
+    return describe_machine("cpu", torch.get_num_threads()) | {"instruction set": kernels}
 
 
 def describe_device(device: Device) -> dict[str, str]:

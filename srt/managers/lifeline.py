@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from srt.errors import LaunchError
+from srt.resources import thread_pool_variables
 
 _EXIT_SECONDS = 5.0  # even SIGKILL does not end a process that is stuck inside a driver
 
@@ -38,11 +39,12 @@ class Child:
         self._last_words = b""
         self._lifeline, theirs = socket.socketpair()
         self._lifeline.setblocking(False)
+        env = os.environ | thread_pool_variables() | (env or {})
         with theirs:
             self.process = subprocess.Popen(
                 # -P and PYTHONPATH: import what the parent does, whatever the working folder holds.
                 [sys.executable, "-P", "-m", module, *arguments, str(theirs.fileno())],
-                env=os.environ | (env or {}) | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=env | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C reaches the parent alone

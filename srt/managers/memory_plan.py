@@ -14,6 +14,7 @@ from srt.model_executor.kv_pool import kv_slot_sizes
 from srt.models.heads.configs import EagleConfig
 from srt.models.shard import Shard, dividing_sizes
 from srt.models.weight_sizes import layer_bytes, table_bytes, weight_bytes
+from srt.resources import memory_limit
 
 logger = logging.getLogger(__name__)
 
@@ -98,6 +99,8 @@ class MemoryPlan:
             return
         cures = "; ".join(f"{flags} ({tokens} tokens)" for flags, tokens in self._cures())
         advice = f"It would fit with: {cures}." if cures else "Free memory, or use a smaller model."
+        if not self.memory.is_gpu and (limit := memory_limit()):
+            advice += f" This process's cgroup (its container or service) allows {_size(limit)}."
         raise LaunchError(f"{self.config.target.name} does not fit. {self.describe()}. {advice}")
 
     @property

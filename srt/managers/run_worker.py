@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
-from srt.distributed.topology import local_ranks
+from srt.distributed.topology import local_ranks, workers_on_node
 from srt.errors import LaunchError
 from srt.logs import configure_logging
 from srt.managers.children import run_child
@@ -61,8 +61,10 @@ def _take_place(config: WorkerConfig, rank: int, folder: Path) -> tuple["Device"
     from srt.distributed.link import time_link
     from srt.distributed.ranks import ALONE, SplitRanks, open_own_device
     from srt.managers.memory_plan import Memory, MemoryPlan
+    from srt.model_executor.device import set_threads
 
     args = config.args
+    set_threads(args.threads, workers_on_node(args))
     device = open_own_device(args, rank)
     plan = MemoryPlan(config, Memory.of(device, config), rank)
     if rank == 0:

@@ -2,18 +2,18 @@
 
 import logging
 import math
-import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import psutil
 import torch
 from torch import Tensor
 
+from srt import resources
 from srt.errors import LaunchError
 from srt.kernels.cpu.memory import anonymous_memory
+from srt.kernels.cpu.ops import thread_count
 from srt.kernels.device_graphs import graph_class
 from srt.layers.attention import create_backend
 from srt.layers.attention.base import AttentionBackend
@@ -44,6 +44,11 @@ class Device:
 
     def share_among(self, workers: int) -> None:
         """Each worker has a card to itself."""
+
+    @property
+    def threads(self) -> int:
+        """Those that compute on the host."""
+        return thread_count()
 
     @property
     def has_graphs(self) -> bool:
@@ -123,7 +128,7 @@ class Xpu(Device):
     def free_memory(self) -> int:
         """An integrated GPU reports most of the machine's RAM as its own, whoever is using it."""
         free = super().free_memory()
-        return min(free, psutil.virtual_memory().available) if self._integrated else free
+        return min(free, resources.available_memory()) if self._integrated else free
 
 
 class Cpu(Device):
@@ -135,23 +140,20 @@ class Cpu(Device):
     collectives = "gloo"
 
     def share_among(self, workers: int) -> None:
-        """Call before a backend is opened. OMP_NUM_THREADS gives the threads of each."""
         self.sharers = workers
-        if workers > 1 and "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(torch.get_num_threads() // workers, 1))
 
     @property
     def has_graphs(self) -> bool:
         return True
 
     def total_memory(self) -> int:
-        return min(psutil.virtual_memory().total, *_container_limits()) // self.sharers
+        return resources.total_memory() // self.sharers
 
     def own_memory(self) -> int:
         return psutil.Process().memory_info().rss
 
     def _ask_free_memory(self) -> int:
-        available = psutil.virtual_memory().available // self.sharers
+        available = resources.available_memory() // self.sharers
         return min(available, self.total_memory() - self.own_memory())
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -166,12 +168,10 @@ class Cpu(Device):
         """Every op has finished when it returns."""
 
 
-def _container_limits() -> list[int]:
-    files = [
-        Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes")
-    ]
-    limits = [file.read_text().strip() for file in files if file.exists()]
-    return [int(limit) for limit in limits if limit.isdigit()] or [1 << 62]
+def set_threads(asked: int | None = None, workers: int = 1) -> None:
+    """Call once, before a backend is opened. By default the `workers` divide this machine."""
+    cores = min(torch.get_num_threads(), resources.usable_cpus())  # PyTorch knows of no quota
+    torch.set_num_threads(asked or resources.omp_threads() or max(cores // workers, 1))
 
 
 def open_device(kind: str | None, cards: range = range(1), place: int = 0) -> Device:

@@ -42,12 +42,17 @@ def take_over_threads() -> int:
     return count
 
 
+def thread_count() -> int:
+    """The threads of our pool, or PyTorch's if it still has them."""
+    has_pool = take_over_threads.cache_info().currsize
+    return take_over_threads() if has_pool else torch.get_num_threads()
+
+
 @contextmanager
 def threads_for_pytorch() -> Iterator[None]:
     """Lends the threads back, for work that runs on PyTorch alone."""
     before = torch.get_num_threads()
-    if take_over_threads.cache_info().currsize:
-        torch.set_num_threads(take_over_threads())
+    torch.set_num_threads(thread_count())
     try:
         yield
     finally:
