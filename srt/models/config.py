@@ -1,48 +1,35 @@
 """A decoder's shape, read through transformers and small enough to send between processes."""
 
-import json
-import math
+import copy
 from pathlib import Path
-from typing import Annotated, Any
 
 import msgspec
 
 from srt.errors import LaunchError
-from srt.models.families import FAMILIES, Family, Settings
-from srt.models.formats.settings import QuantizedFormat, read_format
+from srt.models.families import FAMILIES, Family
+from srt.models.formats.settings import FORMAT_KEYS, QuantizedFormat, find_format
 from srt.models.hub import fetch_model
+from srt.models.rope import ROPE_KEYS, Llama3RopeScaling, YarnRopeScaling, read_rope
+from srt.models.settings_files import (
+    Settings,
+    differences,
+    read_object,
+    refuse_unapplied,
+    unsupported,
+    without,
+)
 
 SUPPORTED_ARCHITECTURES = tuple(family.architecture for family in FAMILIES)
+FULL_ATTENTION, SLIDING_ATTENTION = "full_attention", "sliding_attention"  # in layer_types
 
 # Other sizes are checked against the tensors' shapes.
 _POSITIVE_SETTINGS = (
+    "num_hidden_layers",
     "num_attention_heads",
     "num_key_value_heads",
     "head_dim",
     "max_position_embeddings",
-    "rope_theta",
-    "factor",
 )
-_Positive = Annotated[float, msgspec.Meta(gt=0)]
-
-
-class Llama3RopeScaling(msgspec.Struct, frozen=True, tag_field="rope_type", tag="llama3"):
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_position_embeddings: int
-
-
-class YarnRopeScaling(msgspec.Struct, frozen=True, tag_field="rope_type", tag="yarn"):
-    factor: float
-    original_max_position_embeddings: Annotated[int, msgspec.Meta(gt=0)]
-    attention_factor: _Positive  # on queries and on keys
-    beta_fast: _Positive = 32.0
-    beta_slow: _Positive = 1.0
-    truncate: bool = True
-
-
-RopeScaling = Llama3RopeScaling | YarnRopeScaling
 
 
 class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -59,7 +46,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     head_size: int
     norm_eps: float
     rope_theta: float
-    rope_scaling: RopeScaling | None
+    rope_scaling: Llama3RopeScaling | YarnRopeScaling | None
     max_positions: int
     tied_embeddings: bool
     eos_token_ids: tuple[int, ...] = ()
@@ -71,33 +58,29 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     windows: tuple[int | None, ...] = ()
     quantized: QuantizedFormat | None = None  # how the checkpoint holds its matrices
 
+    def window(self, layer: int) -> int | None:
+        return self.windows[layer] if self.windows else None
+
     def without_variations(self) -> "ModelConfig":
-        """Plain Llama layers of the same sizes, in floating point: an EAGLE head's."""
+        """Plain Llama layers of the same sizes, in floating point: a new EAGLE head's."""
         return msgspec.structs.replace(
             self, qkv_bias=False, out_bias=False, qk_norm=False, windows=(), quantized=None
         )
 
 
+class _EndTokens(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
+
+
 def load_model_config(name: str, revision: str | None = None) -> ModelConfig:
     """Fetch the model if need be, and refuse any setting that the decoder would not honour."""
-    from transformers import AutoConfig  # slow to import, and the worker never needs it
-
     folder = fetch_model(name, revision)
-    try:
-        family = _family_of(name, json.loads((folder / "config.json").read_bytes()))
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except LaunchError:
-        raise
-    except Exception as error:  # transformers raises a dozen kinds for a bad file
-        raise LaunchError(f"Cannot read {folder / 'config.json'}: {error}") from error
-
-    settings = _settings_of(config)
-    described = _describe_sizes(name, folder, settings)
-    variations = family.variations(settings)
-    for window in variations.get("windows", ()):
-        if window is not None and window < 1:
-            raise LaunchError(f"{name} sets sliding_window to {window}, which is not positive.")
-    eos_token_ids = _eos_token_ids(folder, config.eos_token_id)
+    written = read_object(folder / "config.json")
+    family = _family_of(name, written)
+    quantized = find_format(name, folder, written)
+    settings = with_defaults(folder, written, family.model_type)
+    described = describe_decoder(name, folder, settings)
+    eos_token_ids = _eos_token_ids(folder, settings["eos_token_id"])
     for token in eos_token_ids:
         if not 0 <= token < described.vocab_size:
             raise LaunchError(f"{name} sets eos_token_id to {token}, outside its vocabulary.")
@@ -105,13 +88,15 @@ def load_model_config(name: str, revision: str | None = None) -> ModelConfig:
         described,
         eos_token_ids=eos_token_ids,
         model_type=family.model_type,
-        quantized=read_format(name, settings.get("quantization_config")),
-        **variations,
+        quantized=quantized,
+        **family.variations(settings),
     )
 
 
 def _family_of(name: str, written: Settings) -> Family:
-    architecture = (written.get("architectures") or ["(none named)"])[0]
+    if not isinstance(named := written.get("architectures") or ["(none named)"], list):
+        raise LaunchError(f"{name} sets architectures to {named!r}, which is not a list.")
+    architecture = named[0]
     family = next((it for it in FAMILIES if it.architecture == architecture), None)
     if family is None:
         own_code = " A model's own code is never run." if "auto_map" in written else ""
@@ -124,34 +109,35 @@ def _family_of(name: str, written: Settings) -> Family:
     return family
 
 
-def describe_decoder(name: str, folder: Path, config: Any) -> ModelConfig:
-    """Plain Llama layers in floating point, such as a draft head's, from transformers' config."""
-    settings = _settings_of(config)
-    _refuse_others(name, settings, attention_bias=False, quantization_config=None)
-    return _describe_sizes(name, folder, settings)
+def with_defaults(folder: Path, written: Settings, model_type: str) -> Settings:
+    """A config's keys, checked for their types, and transformers' defaults for those it lacks."""
+    from transformers import AutoConfig  # slow to import, and the worker never needs it
+
+    # It would drop parts of these, or warn of what is applied here.
+    kept = (*ROPE_KEYS, *FORMAT_KEYS, "model_type", "layer_types", "per_layer_config")
+    try:
+        filled = AutoConfig.for_model(model_type, **copy.deepcopy(without(written, *kept)))
+    except Exception as error:  # transformers raises a dozen kinds for a bad file
+        raise LaunchError(f"Cannot read {folder / 'config.json'}: {error}") from error
+    return without(filled.to_dict(), *kept) | {key: written[key] for key in kept if key in written}
 
 
-def _settings_of(config: Any) -> Settings:
-    settings: Settings = config.to_dict() | config.rope_parameters
-    return settings
-
-
-def _refuse_others(name: str, settings: Settings, **only_supported: object) -> None:
-    for key, supported in only_supported.items():
-        if settings.get(key, supported) != supported:
-            raise LaunchError(f"{name} sets {key} to {settings[key]!r}, which is not supported.")
-
-
-def _describe_sizes(name: str, folder: Path, settings: Settings) -> ModelConfig:
-    _refuse_others(name, settings, hidden_act="silu", mlp_bias=False, partial_rotary_factor=1)
+def describe_decoder(name: str, folder: Path, settings: Settings) -> ModelConfig:
+    """Llama layers in floating point, with none of a family's variations."""
+    refuse_unapplied(name, without(settings, *ROPE_KEYS, *FORMAT_KEYS))
+    if isinstance(nested := settings.get("text_config"), dict):  # SGLang would read it instead
+        refuse_unapplied(
+            f"{name}'s text_config", without(differences(nested, settings), *FORMAT_KEYS)
+        )
     for key in _POSITIVE_SETTINGS:
-        if not isinstance(value := settings.get(key, 1), int | float) or value <= 0:
-            raise LaunchError(f"{name} sets {key} to {value!r}, which is not a positive number.")
+        if not isinstance(value := settings.get(key, 1), int) or value <= 0:
+            raise LaunchError(f"{name} sets {key} to {value!r}, which is not a positive integer.")
     num_heads, num_kv_heads = settings["num_attention_heads"], settings["num_key_value_heads"]
     if num_heads % num_kv_heads:
         raise LaunchError(f"{name}'s num_key_value_heads does not divide its num_attention_heads.")
 
-    scaling, positions = _rope_scaling(name, settings), settings["max_position_embeddings"]
+    positions = settings["max_position_embeddings"]
+    theta, scaling = read_rope(name, settings, positions)
     if isinstance(scaling, YarnRopeScaling):
         # Qwen's instructions for long texts add the scaling, and leave the length as it was.
         positions = max(positions, int(scaling.factor * scaling.original_max_position_embeddings))
@@ -168,39 +154,43 @@ def _describe_sizes(name: str, folder: Path, settings: Settings) -> ModelConfig:
         num_kv_heads=num_kv_heads,
         head_size=settings.get("head_dim", settings["hidden_size"] // num_heads),
         norm_eps=settings["rms_norm_eps"],
-        rope_theta=float(settings["rope_theta"]),
+        rope_theta=theta,
         rope_scaling=scaling,
         max_positions=positions,
         tied_embeddings=settings["tie_word_embeddings"],
+        windows=_windows(name, settings),
     )
 
 
-def _rope_scaling(name: str, settings: Settings) -> RopeScaling | None:
-    kind = settings.get("rope_type", "default")
-    if kind == "default":
-        return None
-    if kind not in ("llama3", "yarn"):
-        raise LaunchError(f"{name} uses {kind!r} RoPE scaling. Supported: llama3, yarn.")
-    given = {key: value for key, value in settings.items() if value is not None}
-    try:
-        if kind == "llama3":
-            return msgspec.convert(given, Llama3RopeScaling)
-        _refuse_others(name, given, mscale=None, mscale_all_dim=None)
-        sharpening = 1 + 0.1 * math.log(max(given.get("factor", 1), 1))  # as in YaRN's paper
-        return msgspec.convert({"attention_factor": sharpening} | given, YarnRopeScaling)
-    except msgspec.ValidationError as error:
-        raise LaunchError(f"{name} has unusable RoPE scaling: {error}") from error
+def _windows(name: str, settings: Settings) -> tuple[int | None, ...]:
+    layers, window = settings["num_hidden_layers"], settings.get("sliding_window")
+    if kinds := settings.get("layer_types"):
+        if not isinstance(kinds, list) or len(kinds) != layers:
+            raise LaunchError(f"{name}'s layer_types must be a list of its {layers} layers' types.")
+        for kind in kinds:
+            if kind not in (FULL_ATTENTION, SLIDING_ATTENTION):
+                raise unsupported(name, "one of layer_types", kind)
+        slides = [kind == SLIDING_ATTENTION for kind in kinds]
+    else:
+        # The key is Qwen's. In a head of Llama layers, it is left over from the target's config.
+        is_qwen = settings.get("model_type") in ("qwen2", "qwen3")
+        first = settings.get("max_window_layers", 0) if is_qwen else 0
+        is_on = settings.get("use_sliding_window") is not False
+        slides = [is_on and index >= first for index in range(layers)]
+    if window is None or not any(slides):
+        return ()
+    if not isinstance(window, int) or window < 1:
+        raise LaunchError(f"{name} sets sliding_window to {window!r}, not a positive integer.")
+    return tuple(window if it else None for it in slides)
 
 
 def _eos_token_ids(folder: Path, from_config: int | list[int] | None) -> tuple[int, ...]:
     """Chat models often name their end-of-turn token in the generation config alone."""
-    from transformers import GenerationConfig
-
     named = [from_config]
     if (path := folder / "generation_config.json").exists():
         try:
-            named.append(GenerationConfig.from_pretrained(folder).eos_token_id)
-        except (OSError, TypeError, ValueError) as error:
+            named.append(msgspec.convert(read_object(path), _EndTokens).eos_token_id)
+        except msgspec.ValidationError as error:
             raise LaunchError(f"Cannot read {path}: {error}") from error
     groups = ([ids] if isinstance(ids, int) else ids or [] for ids in named)
     return tuple(sorted({token for group in groups for token in group}))

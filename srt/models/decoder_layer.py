@@ -20,9 +20,10 @@ from srt.layers.rotary import (
     stretch_like_yarn,
 )
 from srt.models.checkpoint import MatrixSource, TensorSource, widen
-from srt.models.config import ModelConfig, YarnRopeScaling
+from srt.models.config import ModelConfig
 from srt.models.interface import LayerKV
 from srt.models.matrices import cut, stack
+from srt.models.rope import YarnRopeScaling
 from srt.models.shard import WHOLE, Shard
 
 # Matrices that read the same input are multiplied as one.
@@ -56,6 +57,16 @@ def matrix_shapes(config: ModelConfig) -> dict[str, tuple[int, int]]:
         "mlp.up_proj": (wide, hidden),
         "mlp.down_proj": (hidden, wide),
     }
+
+
+def bias_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """Of each matrix that has a bias, by its name in checkpoints."""
+    shapes = matrix_shapes(config)
+    return {name: shapes[name][:1] for key in _biased(config) for name in STACKED_MATRICES[key]}
+
+
+def _biased(config: ModelConfig) -> list[str]:
+    return [key for key, has in (("qkv", config.qkv_bias), ("out", config.out_bias)) if has]
 
 
 def rotations_for(config: ModelConfig, positions: int) -> Tensor:
@@ -105,15 +116,14 @@ def read_variations(
 ) -> dict[str, Tensor]:
     """The vectors that some families add to a layer: the biases "qkv" and "out", and the gains
     "q_norm" and "k_norm"."""
-    shapes, vectors = matrix_shapes(config), {}
-    for key, is_biased in (("qkv", config.qkv_bias), ("out", config.out_bias)):
-        if is_biased:
-            vectors[key] = torch.cat(
-                [
-                    take(f"{prefix}.{name}.bias", shapes[name][:1])[shard.cut(config, name)[0]]
-                    for name in STACKED_MATRICES[key]
-                ]
-            )
+    shapes, vectors = bias_shapes(config), {}
+    for key in _biased(config):
+        vectors[key] = torch.cat(
+            [
+                take(f"{prefix}.{name}.bias", shapes[name])[shard.cut(config, name)[0]]
+                for name in STACKED_MATRICES[key]
+            ]
+        )
     if config.qk_norm:
         for key in ("q_norm", "k_norm"):
             vectors[key] = take(f"{prefix}.self_attn.{key}.weight", (config.head_size,))
@@ -184,22 +194,34 @@ class LayerBody:
         self,
         parts: Parts,
         matrices: Mapping[str, HostMatrix],
-        mlp_gain: Tensor,
-        out_bias: Tensor | None = None,
+        take: TensorSource,
+        prefix: str,
+        window: int | None,
     ) -> None:
+        variations = read_variations(parts.config, take, prefix, parts.shard)
+        self._vectors = {key: parts.vector(values) for key, values in variations.items()}
         self._parts = parts
-        self._mlp_gain = mlp_gain
-        self._out_bias = out_bias
+        self._window = window
+        self._mlp_gain = parts.gain(take, f"{prefix}.post_attention_layernorm")
         self._out, self._gate_up, self._down = (parts.pack(matrices[key]) for key in self.MATRICES)
 
     def run(self, qkv: Tensor, residual: Tensor, layout: TreeLayout, kv: LayerKV) -> Stream:
-        backend, add_up = self._parts.backend, self._parts.shard.add_up
+        """`qkv` is the bare product, before any bias."""
+        parts, vectors = self._parts, self._vectors
+        backend, add_up = parts.backend, parts.shard.add_up
         ops = backend.ops
-        queries = ops.rope_store(qkv, self._parts.rotations, *kv, layout)
+        if "qkv" in vectors:
+            qkv = ops.add_bias(qkv, vectors["qkv"])
+        if "q_norm" in vectors:
+            gains = (vectors["q_norm"], vectors["k_norm"])
+            qkv = ops.norm_heads(qkv, *gains, len(kv[0]), parts.config.norm_eps)
+        if self._window:
+            layout = replace(layout, window=self._window)
+        queries = ops.rope_store(qkv, parts.rotations, *kv, layout)
         attended = add_up(ops.linear(backend.attend(queries, *kv, layout).flatten(1), self._out))
-        if self._out_bias is not None:
-            attended = ops.add_bias(attended, self._out_bias)
-        normed, total = self._parts.norm(attended, self._mlp_gain, residual)
+        if "out" in vectors:
+            attended = ops.add_bias(attended, vectors["out"])
+        normed, total = parts.norm(attended, self._mlp_gain, residual)
         wide = ops.silu_mul(ops.linear(normed, self._gate_up))
         return Stream(add_up(ops.linear(wide, self._down)), total)
 
@@ -223,26 +245,13 @@ class Layer:
         }
         for key, (up, down) in (updates or {}).items():
             matrices[key] = torch.addmm(widen(matrices[key]).float(), up.float(), down.float())
-        variations = read_variations(config, take, prefix, shard)
-        self._vectors = {key: parts.vector(values) for key, values in variations.items()}
         self._parts = parts
-        self._window = window
         self._attention_gain = parts.gain(take, f"{prefix}.input_layernorm")
         self._qkv = parts.pack(matrices.pop("qkv"))
-        mlp_gain = parts.gain(take, f"{prefix}.post_attention_layernorm")
-        self._body = LayerBody(parts, matrices, mlp_gain, self._vectors.get("out"))
+        self._body = LayerBody(parts, matrices, take, prefix, window)
 
     def run(self, stream: Stream, layout: TreeLayout, kv: LayerKV) -> tuple[Stream, Tensor]:
         """The stream after the layer, and the sum that entered it."""
-        parts, vectors = self._parts, self._vectors
-        ops = parts.backend.ops
-        normed, entering = parts.norm(stream.update, self._attention_gain, stream.total)
-        qkv = ops.linear(normed, self._qkv)
-        if "qkv" in vectors:
-            qkv = ops.add_bias(qkv, vectors["qkv"])
-        if "q_norm" in vectors:
-            gains = (vectors["q_norm"], vectors["k_norm"])
-            qkv = ops.norm_heads(qkv, *gains, len(kv[0]), parts.config.norm_eps)
-        if self._window:
-            layout = replace(layout, window=self._window)
+        normed, entering = self._parts.norm(stream.update, self._attention_gain, stream.total)
+        qkv = self._parts.backend.ops.linear(normed, self._qkv)
         return self._body.run(qkv, entering, layout, kv), entering

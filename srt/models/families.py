@@ -2,16 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-Settings = dict[str, Any]  # a config of transformers, with its defaults filled in
+from srt.models.settings_files import Settings
 
 
 @dataclass(frozen=True)
 class Family:
     architecture: str
     model_type: str
-    variations: Callable[[Settings], Settings]  # gives fields of ModelConfig
+    variations: Callable[[Settings], Settings]  # from a config to fields of ModelConfig
 
 
 def _llama(settings: Settings) -> Settings:
@@ -19,24 +18,15 @@ def _llama(settings: Settings) -> Settings:
 
 
 def _mistral(settings: Settings) -> Settings:
-    if "layer_types" in settings:
-        return _windows_by_layer(settings)
-    window = settings["sliding_window"]
-    return {} if window is None else {"windows": (window,) * settings["num_hidden_layers"]}
+    return {}  # its window is read as every family's is
 
 
 def _qwen2(settings: Settings) -> Settings:
-    return {"qkv_bias": True, **_windows_by_layer(settings)}
+    return {"qkv_bias": True}
 
 
 def _qwen3(settings: Settings) -> Settings:
-    return {"qk_norm": True, **_llama(settings), **_windows_by_layer(settings)}
-
-
-def _windows_by_layer(settings: Settings) -> Settings:
-    slides = [kind == "sliding_attention" for kind in settings["layer_types"]]
-    windows = tuple(settings["sliding_window"] if it else None for it in slides)
-    return {"windows": windows} if any(slides) else {}
+    return {"qk_norm": True, **_llama(settings)}
 
 
 FAMILIES = (

@@ -50,7 +50,6 @@ class Llama:
         self._feature_layers = tuple(feature_layers)
         checkpoint = Checkpoint.of(config)
         self._load_tables(checkpoint, most_tokens)  # the largest tensors, while memory is empty
-        windows = config.windows or (None,) * config.num_layers
 
         def make_layer(index: int, parts: Parts, source: Checkpoint) -> Layer:
             return Layer(
@@ -59,7 +58,7 @@ class Llama:
                 f"model.layers.{index}",
                 (updates or {}).get(index),
                 take_matrix=source.take_matrix,
-                window=windows[index],
+                window=config.window(index),
             )
 
         embedded_tokens = min(most_tokens or config.vocab_size, config.vocab_size)

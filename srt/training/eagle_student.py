@@ -147,15 +147,16 @@ class EagleStudent(Student):
         rows = torch.arange(len(example) - 1, device=self.device)
         carried = features[:-1]
         caches: list[list[Tensor]] = [[] for _ in range(self._config.num_layers)]
-        key_rows, guesses = rows[:0], []
+        key_rows, key_positions, guesses = rows[:0], rows[:0], []
         for step in range(self.depth):
             positions = rows + step + 1
             token = self._embedding[example.token_ids[positions]].float()
             key_rows = torch.cat([key_rows, rows])
+            key_positions = torch.cat([key_positions, positions])
             visible = key_rows == rows[:, None]
             visible[:, : len(example) - 1] |= key_rows[: len(example) - 1] < rows[:, None]
-            bias = attention_bias(visible, self.dtype)
-            run = partial(self._run_layer, parameters, self._rotations[rows + step], bias)
+            biases = self._biases(visible, positions[:, None] - key_positions)
+            run = partial(self._run_layer, parameters, self._rotations[rows + step], biases)
             stream = run(0, *self._first_inputs(parameters, token, carried), caches[0])
             for index in range(1, len(caches)):
                 normed = self._norm(parameters, stream, f"layers.{index}.input_layernorm")
@@ -180,6 +181,13 @@ class EagleStudent(Student):
             if not len(rows):
                 break
         return guesses
+
+    def _biases(self, visible: Tensor, distances: Tensor) -> list[Tensor]:
+        """For each layer's attention scores. All are [rows, keys]."""
+        return [
+            attention_bias(visible & (distances < window) if window else visible, self.dtype)
+            for window in map(self._config.window, range(self._config.num_layers))
+        ]
 
     def _read_features(self, parameters: Parameters, features: Tensor) -> Tensor:
         """What the first step gets, in the form in which later steps get the head's output."""
@@ -211,7 +219,7 @@ class EagleStudent(Student):
         self,
         parameters: Parameters,
         rotations: Tensor,
-        bias: Tensor,
+        biases: list[Tensor],
         index: int,
         x: Tensor,
         residual: Tensor,
@@ -221,15 +229,14 @@ class EagleStudent(Student):
 
         def multiply(key: str, x: Tensor) -> Tensor:
             x = x.to(self.dtype)
-            weights = (
-                parameters[f"layers.{index}.{name}.weight"] for name in STACKED_MATRICES[key]
-            )
-            return torch.cat([F.linear(x, weight) for weight in weights], 1)
+            modules = (f"layers.{index}.{name}" for name in STACKED_MATRICES[key])
+            pairs = ((parameters[f"{it}.weight"], parameters.get(f"{it}.bias")) for it in modules)
+            return torch.cat([F.linear(x, weight, bias) for weight, bias in pairs], 1)
 
         queries, *new = split_heads(self._config, multiply("qkv", x), rotations)
         cache[:] = [torch.cat(pair, 1) for pair in zip(cache, new, strict=True)] if cache else new
         gain = parameters[f"layers.{index}.post_attention_layernorm.weight"]
-        attended = attend(queries, cache[0], cache[1], bias)
+        attended = attend(queries, cache[0], cache[1], biases[index])
         return finish_layer(self._config, multiply, attended, residual, gain)
 
     def _norm(self, parameters: Parameters, x: Tensor, name: str) -> Tensor:

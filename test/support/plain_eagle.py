@@ -6,6 +6,7 @@ Nothing here comes from `srt`, and nothing is cached: each guess is computed fro
 import json
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -17,6 +18,11 @@ from support.tiny_models import load_reference
 HEADS, KV_HEADS, HEAD_SIZE, WIDE = 2, 1, 64, 80  # all unlike the tiny targets'
 EPS, THETA = 1e-2, 300.0  # far from any default
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+
+# As in the original heads for Qwen2, whose window is switched off.
+QWEN2 = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "qkv_bias": True}
+QWEN2 |= {"sliding_window": 2, "use_sliding_window": False, "max_window_layers": 28}
+SECOND_SLIDES = {"sliding_window": 3, "layer_types": ["full_attention", "sliding_attention"]}
 
 reference_of = cache(load_reference)
 
@@ -38,6 +44,9 @@ class PlainHead:
     borrows: tuple = ("embed_tokens",)  # which of that and lm_head its file lacks
     width: int = 0  # with none, the target's
     num_layers: int = 1
+    biased: str = ""  # which of attention's matrices have a bias, such as "qkv"
+    windows: tuple = ()  # by layer, how many rows a row sees; None for all
+    settings: dict = field(default_factory=dict)  # what its layers' config says of those two
     dtype: torch.dtype = torch.bfloat16
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(5))
 
@@ -90,6 +99,9 @@ class PlainHead:
             weights["embed_tokens.weight"] += self.model.get_input_embeddings().weight
         if self.bias:
             weights["fc.bias"] = 0.5 * torch.randn(width, generator=self.generator)
+        for index, part in product(range(self.num_layers), self.biased):
+            name = f"layers.{index}.self_attn.{part}_proj"
+            weights[f"{name}.bias"] = 0.5 * torch.randn(shapes[name][0], generator=self.generator)
         return {name: weight.to(self.dtype).float() for name, weight in weights.items()}
 
     def guesses(self, token_ids, drafts=()):
@@ -132,7 +144,8 @@ class PlainHead:
         for index in range(self.num_layers):
             layer = f"layers.{index}"
             read = self._norm(x, f"{layer}.input_layernorm") if index else read
-            x = x + self._attention(read, f"{layer}.self_attn")
+            window = self.windows[index] if self.windows else None
+            x = x + self._attention(read, f"{layer}.self_attn", window or len(x))
             y = self._norm(x, f"{layer}.post_attention_layernorm")
             gate, up = (self._linear(y, f"{layer}.mlp.{name}_proj") for name in ("gate", "up"))
             x = x + self._linear(F.silu(gate) * up, f"{layer}.mlp.down_proj")
@@ -142,7 +155,7 @@ class PlainHead:
         table = self.weights.get("lm_head.weight", self.model.lm_head.weight[self.token_ids])
         return final @ table.T, final if "norm_output" in self.variants else x
 
-    def _attention(self, x, prefix):
+    def _attention(self, x, prefix, window):
         angles = torch.arange(len(x))[:, None] * THETA ** -(torch.arange(0, 1, 2 / HEAD_SIZE))
 
         def by_head(name):
@@ -153,7 +166,8 @@ class PlainHead:
             return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
         q, k, v = rotated(by_head("q_proj")), rotated(by_head("k_proj")), by_head("v_proj")
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        seen = torch.ones(len(x), len(x), dtype=torch.bool).tril().triu(1 - window)
+        attended = F.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
         return self._linear(attended.transpose(0, 1).flatten(1), f"{prefix}.o_proj")
 
     def _linear(self, x, name):
@@ -178,6 +192,7 @@ class PlainHead:
             "rms_norm_eps": EPS,
             "rope_theta": THETA,
             "vocab_size": vocab_size,
+            **self.settings,
         }
         config = dict.fromkeys(self.variants, True)
         tensors = {name: weight.to(self.dtype) for name, weight in self.weights.items()}
@@ -202,7 +217,7 @@ class PlainHead:
             return config | {"fusion_bias": self.bias}, tensors
 
         suffix = self.kind.capitalize() if layout == "specforge" else ""
-        config |= layer | {"architectures": [f"LlamaForCausalLM{suffix}"], "pad_token_id": 0}
+        config |= {"architectures": [f"LlamaForCausalLM{suffix}"], "pad_token_id": 0} | layer
         if self.bias == self.is_third:  # not the default
             config["bias"] = self.bias
         if self.feature_layers:

@@ -28,6 +28,9 @@ class Module:
             raise ValueError(f"there is no {name}")
         return tensor
 
+    def as_settings_say(self, name: str, stored: QuantizedFormat) -> Tensor | None:
+        return self.required(name) if name in stored.required_parts else self.optional(name)
+
 
 def unpack(stored: QuantizedFormat, module: Module) -> QuantizedMatrix | Tensor | None:
     """A tensor if the matrix was left in floating point, and None if it is missing."""
@@ -61,7 +64,7 @@ def _gptq(stored: QuantizedFormat, module: Module, words: Tensor) -> QuantizedMa
     zeros = _split_rows(_check("qzeros", module.required("qzeros"), torch.int32, *shape).T, bits)
     zeros = (zeros[: module.outputs] + stored.zeros_stored_less) & (1 << bits) - 1
     codes = _split_columns(words.T, bits)[:, : module.inputs]
-    return _assemble(stored, codes, scales, zeros, bits, module.optional("g_idx"))
+    return _assemble(stored, codes, scales, zeros, bits, module.as_settings_say("g_idx", stored))
 
 
 def _compressed_words(stored: QuantizedFormat, module: Module, words: Tensor) -> QuantizedMatrix:
@@ -87,7 +90,7 @@ def _compressed(
         return tensor.reshape(1, 1).expand(module.outputs, 1) if tensor.numel() == 1 else tensor
 
     scales = _scales("weight_scale", by_row(module.required("weight_scale")), module)
-    zeros = module.optional("weight_zero_point")
+    zeros = module.as_settings_say("weight_zero_point", stored)
     if zeros is not None and zeros.dtype == torch.int32:
         shape = (ceil(module.outputs * bits / 32), scales.shape[1])
         _check("weight_zero_point", zeros, torch.int32, *shape)
@@ -95,7 +98,7 @@ def _compressed(
     elif zeros is not None:
         zeros = _check("weight_zero_point", by_row(zeros), torch.int8, *scales.shape)
         zeros = zeros.short() + (1 << bits - 1)
-    groups = module.optional("weight_g_idx")
+    groups = module.as_settings_say("weight_g_idx", stored)
     if groups is not None and bool((groups == -1).all()):  # as it is before calibration
         groups = None
     return _assemble(stored, codes, scales, zeros, bits, groups)

@@ -1,15 +1,44 @@
-"""Reads a config's `quantization_config`, and refuses what the unpackers would get wrong.
+"""Finds how a checkpoint is quantized, and refuses what the unpackers would get wrong.
 
 Bits and groups may differ by matrix, so unpackers take them from the tensors' shapes.
 """
 
+from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
 from srt.errors import LaunchError
+from srt.models.settings_files import Settings, read_object
 
-METHODS = ("awq", "gptq", "compressed-tensors", "gguf")
+# compressed-tensors first wrote compression_config, and MLX writes quantization.
+FORMAT_KEYS = ("quantization", "quantization_config", "compression_config")
+_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
+_MODELOPT_FILE = "hf_quant_config.json"
+_EARLY_AWQ_NAMES = {"w_bit": "bits", "q_group_size": "group_size"}
+
+# Keys that cannot change how a tensor is read. Any other that is set and not read is refused.
+_HOW_CODES_WERE_CHOSEN = """
+    act_group_aware amp autoround_version batch_size cache_block_outputs damp_auto_increment
+    damp_percent dataset enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input
+    global_compression_ratio gradient_accumulate_steps iters low_gpu_mem_usage lr meta minmax_lr
+    model_file_base_name model_name_or_path model_seqlen mse nsamples observer observer_kwargs
+    pack_impl pad_token_id provider quantization_status seed seqlen tokenizer train_bs
+    true_sequential
+"""
+_SHOWN_BY_THE_TENSORS = """
+    block_name_to_quantize dynamic extra_config ignore lm_head module_name_preceding_first_block
+    modules_in_block_to_quantize modules_to_not_convert quant_block_list scale_dtype sym targets
+    to_quant_block_names zp_dtype
+"""
+_FOR_OTHER_RUNTIMES = """
+    act_data_type act_dynamic act_group_size act_sym backend dequantize disable_exllama do_fuse
+    exllama_config fuse_max_seq_len max_input_length modules_to_fuse run_compressed use_cuda_fp16
+    use_exllama use_optimized_inference
+"""
+_NOTES = (_HOW_CODES_WERE_CHOSEN + _SHOWN_BY_THE_TENSORS + _FOR_OTHER_RUNTIMES).split()
+
+_IntegerLayout = Literal["pack-quantized", "int-quantized", "naive-quantized"]
 
 
 class QuantizedFormat(msgspec.Struct, frozen=True):
@@ -17,24 +46,36 @@ class QuantizedFormat(msgspec.Struct, frozen=True):
     bits: int  # of most of the layers' matrices, once loaded
     group_size: int | None = None  # None for one group a row
     zeros_stored_less: int = 0  # GPTQ's first format stores each zero point less 1
+    # Tensors that the format may leave out, and that these settings call for in every matrix.
+    required_parts: tuple[str, ...] = ()
 
 
-class _Awq(msgspec.Struct):
-    bits: Literal[4] = 4
+class _Words(msgspec.Struct, kw_only=True):
+    """What AWQ and GPTQ share."""
+
     group_size: int = 128
+    pack_dtype: Literal["int32"] = "int32"
+    data_type: Literal["int"] = "int"  # AutoRound's, like the next
+    act_bits: Literal[16, 32] | None = None
+    desc_act: bool | None = None
+    static_groups: bool | None = None
+
+
+class _Awq(_Words):
+    method: Literal["awq"] = "awq"
+    bits: Literal[4] = 4
     zero_point: bool = True
     version: Literal["gemm", "GEMM"] = "gemm"
-    format: Literal["gemm", "GEMM"] = "gemm"  # the newer name for `version`
-    backend: str = "autoawq"
+    format: Literal["gemm", "GEMM"] = "gemm"  # a newer name for `version`, like the next
+    checkpoint_format: Literal["gemm", "GEMM"] = "gemm"
+    backend: str | None = None
 
 
-class _Gptq(msgspec.Struct):
+class _Gptq(_Words):
     bits: Literal[4, 8]
-    group_size: int = 128
+    method: Literal["gptq"] = "gptq"
     checkpoint_format: Literal["gptq", "gptq_v2"] | None = None
     format: Literal["gptq", "gptq_v2"] | None = None  # the newer name
-    is_marlin_format: bool = False
-    pack_dtype: Literal["int32"] = "int32"
 
 
 class _Rounding(msgspec.Struct):
@@ -42,12 +83,14 @@ class _Rounding(msgspec.Struct):
     type: Literal["int"] = "int"
     strategy: Literal["tensor", "channel", "group", "token"] | None = None
     group_size: int | None = None
+    symmetric: bool = True
+    actorder: Literal["group", "dynamic", "weight", "static"] | bool | None = None
 
 
 class _ConfigGroup(msgspec.Struct):
     weights: _Rounding
     input_activations: _Rounding | None = None
-    output_activations: None = None
+    format: _IntegerLayout | None = None
 
 
 class _Sparsity(msgspec.Struct):
@@ -56,51 +99,117 @@ class _Sparsity(msgspec.Struct):
 
 class _CompressedTensors(msgspec.Struct):
     config_groups: dict[str, _ConfigGroup]
-    format: Literal["pack-quantized", "int-quantized", "naive-quantized", "mixed-precision"]
-    kv_cache_scheme: None = None
+    format: _IntegerLayout | Literal["mixed-precision"]
     sparsity_config: _Sparsity | None = None
-    transform_config: dict[str, Any] | None = None
+    version: str | None = None  # of the library
 
 
-def read_format(name: str, settings: Any) -> QuantizedFormat | None:
-    if settings is None:
-        return None
+def find_format(name: str, folder: Path, config: Settings) -> QuantizedFormat | None:
+    """None for a checkpoint in floating point."""
+    stated = stated_formats(folder, config)
+    formats = {place: read_format(name, settings, place) for place, settings in stated.items()}
+    layouts = {msgspec.structs.replace(it, required_parts=()) for it in formats.values()}
+    if len(layouts) > 1:
+        raise LaunchError(
+            f"{name}'s {' and '.join(formats)} differ in the method, bits, group size or "
+            "checkpoint format. Remove the one that is wrong."
+        )
+    return next(iter(formats.values()), None)
+
+
+def stated_formats(folder: Path, config: Settings) -> dict[str, Any]:
+    """The quantization settings, by each key or file that holds any."""
+    stated = {key: config.get(key) for key in FORMAT_KEYS}
+    if isinstance(nested := config.get("text_config"), dict):
+        stated |= {f"text_config.{key}": nested.get(key) for key in FORMAT_KEYS}
+    for file in _FILES:
+        if (folder / file).exists() and (settings := read_object(folder / file)):
+            # AutoAWQ and AutoGPTQ wrote these files before there was a quant_method.
+            method = "awq" if settings.keys() & {"w_bit", "zero_point"} else "gptq"
+            renamed = {_EARLY_AWQ_NAMES.get(key, key): value for key, value in settings.items()}
+            stated[file] = {"quant_method": method} | renamed
+    if (folder / _MODELOPT_FILE).exists():
+        modelopt = read_object(folder / _MODELOPT_FILE)
+        inner = modelopt.get("quantization", modelopt)
+        # ModelOpt writes the file for a model in floating point too.
+        if not isinstance(inner, dict) or any(
+            map(inner.get, ("quant_algo", "kv_cache_quant_algo"))
+        ):
+            stated[_MODELOPT_FILE] = {"quant_method": "modelopt"}
+    return {place: settings for place, settings in stated.items() if settings}
+
+
+def read_format(name: str, settings: Any, place: str = "quantization_config") -> QuantizedFormat:
     method = settings.get("quant_method") if isinstance(settings, dict) else None
     if method not in METHODS:
+        found = f"has the quant_method {method!r}" if method else "has no quant_method, like MLX's"
         raise LaunchError(
-            f"{name}'s quantization_config has the quant_method {method!r}. Supported: "
-            f"{', '.join(METHODS)}. Or give the unquantized model and --quantization sym_int4."
+            f"{name}'s {place} {found}. Supported: {', '.join(METHODS)}. Or give the unquantized "
+            "model and --quantization sym_int4."
         )
     try:
-        return _read(method, settings)
+        return _READERS[method](settings)
     except ValueError as error:  # msgspec's errors too
         raise LaunchError(
-            f"{name}'s quantization_config is a kind of {method} that is not supported: {error}"
+            f"{name}'s {place} is a kind of {method} that is not supported: {error}"
         ) from error
 
 
-def _read(method: str, settings: dict[str, Any]) -> QuantizedFormat:
-    if method == "awq":
-        awq = msgspec.convert(settings, _Awq)
-        if not awq.zero_point or awq.backend == "llm-awq":
-            raise ValueError("zero_point must be true, and backend must not be llm-awq")
-        return QuantizedFormat(method, awq.bits, _group_size(awq.group_size))
-    if method == "gptq":
-        gptq = msgspec.convert(settings, _Gptq)
-        if gptq.is_marlin_format:
-            raise ValueError("is_marlin_format is true")
-        is_first_format = (gptq.checkpoint_format or gptq.format or "gptq") == "gptq"
-        return QuantizedFormat(method, gptq.bits, _group_size(gptq.group_size), +is_first_format)
-    if method == "gguf":  # written by gguf_folder.py
-        return msgspec.convert(settings | {"method": method}, QuantizedFormat)
+def _read_awq(settings: Settings) -> QuantizedFormat:
+    awq = msgspec.convert(settings, _Awq)
+    _refuse_unread(settings, awq)
+    if not awq.zero_point or awq.backend == "llm-awq":
+        raise ValueError("zero_point must be true, and backend must not be llm-awq")
+    return QuantizedFormat("awq", awq.bits, _group_size(awq.group_size))
+
+
+def _read_gptq(settings: Settings) -> QuantizedFormat:
+    gptq = msgspec.convert(settings, _Gptq)
+    _refuse_unread(settings, gptq)
+    if len(layouts := {gptq.checkpoint_format, gptq.format} - {None}) > 1:
+        raise ValueError(f"checkpoint_format is {gptq.checkpoint_format} and format {gptq.format}")
+    size = _group_size(gptq.group_size)
+    parts = ("g_idx",) if gptq.desc_act and size and not gptq.static_groups else ()
+    return QuantizedFormat("gptq", gptq.bits, size, int("gptq_v2" not in layouts), parts)
+
+
+def _read_compressed(settings: Settings) -> QuantizedFormat:
     compressed = msgspec.convert(settings, _CompressedTensors)
-    if compressed.transform_config:
-        raise ValueError("it has a transform_config")
+    _refuse_unread(settings, compressed)
     if not compressed.config_groups:
         raise ValueError("config_groups is empty")
+    for key, group in compressed.config_groups.items():
+        _refuse_unread(written := settings["config_groups"][key], group)
+        _refuse_unread(written["weights"], group.weights)
     weights = [group.weights for group in compressed.config_groups.values()]
     sizes = [_group_size(it.group_size) for it in weights]
-    return QuantizedFormat(method, weights[0].num_bits, sizes[0])
+    needed = {
+        "weight_zero_point": not any(it.symmetric for it in weights),
+        "weight_g_idx": all(it.actorder in (True, "group", "dynamic") for it in weights),
+    }
+    parts = tuple(part for part, is_needed in needed.items() if is_needed)
+    return QuantizedFormat("compressed-tensors", weights[0].num_bits, sizes[0], 0, parts)
+
+
+def _read_gguf(settings: Settings) -> QuantizedFormat:
+    """As gguf_folder.py writes it."""
+    return msgspec.convert(settings | {"method": "gguf"}, QuantizedFormat)
+
+
+_READERS = {
+    "awq": _read_awq,
+    "gptq": _read_gptq,
+    "compressed-tensors": _read_compressed,
+    "gguf": _read_gguf,
+}
+METHODS = tuple(_READERS)
+
+
+def _refuse_unread(settings: Settings, read: msgspec.Struct) -> None:
+    known = {"quant_method", *read.__struct_fields__, *_NOTES}
+    for key, value in settings.items():
+        if value and key not in known:
+            raise ValueError(f"it sets {key} to {value!r}")
 
 
 def _group_size(size: int | None) -> int | None:

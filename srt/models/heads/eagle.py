@@ -51,13 +51,12 @@ class _EagleHead(Head):
             if "norm" in name
         }
 
-        self._first_body = LayerBody(
-            parts,
-            stack_matrices(self.config, take, "layers.0", LayerBody.MATRICES),
-            parts.gain(take, "layers.0.post_attention_layernorm"),
-        )
-        layers = range(1, self.config.num_layers)
-        self._later_layers = [Layer(parts, take, f"layers.{index}") for index in layers]
+        matrices = stack_matrices(self.config, take, "layers.0", LayerBody.MATRICES)
+        self._first_body = LayerBody(parts, matrices, take, "layers.0", self.config.window(0))
+        self._later_layers = [
+            Layer(parts, take, f"layers.{index}", window=self.config.window(index))
+            for index in range(1, self.config.num_layers)
+        ]
 
     def _run_layers(
         self, qkv: Tensor, residual: Tensor, batch: Batch, kv: Sequence[LayerKV]

@@ -1,25 +1,33 @@
 """The `config.json` of EAGLE heads, in the original, SpecForge and speculators layouts."""
 
-import copy
 import logging
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from srt.errors import LaunchError
-from srt.models.config import ModelConfig, describe_decoder
+from srt.models.config import (
+    FULL_ATTENTION,
+    SLIDING_ATTENTION,
+    ModelConfig,
+    describe_decoder,
+    with_defaults,
+)
+from srt.models.formats.settings import stated_formats
 from srt.models.heads.configs import FORMAT_VERSION, EagleConfig, TrainedFor
 from srt.models.heads.tensor_files import stored_names, tensor_names
+from srt.models.rope import scaling_settings
+from srt.models.settings_files import Settings, differences, refuse_unapplied, unsupported
 
 logger = logging.getLogger(__name__)
 
-Settings = dict[str, Any]
-
 _NORM_VARIANTS = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
-# Their layers are Llama's, but for tensors that would be refused as extra.
+_WINDOW_KEYS = ("sliding_window", "use_sliding_window", "layer_types")
+# Their layers are Llama's, but for biases, and for tensors that would be refused as extra.
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
+# Parts of architectures' names. They draft many tokens in a pass, from tensors much like EAGLE-3's.
+_PARALLEL_DRAFTERS = ("PEagle", "DFlash", "DSpark")
 _ONLY_SUPPORTED: dict[str, Settings] = {
     "eagle": {
         "use_aux_hidden_state": False,
@@ -61,7 +69,7 @@ def read_eagle_config(
         named = head.target.name if head.target else str(verifier.get("name_or_path") or "")
     except LaunchError:
         raise
-    except Exception as error:  # transformers raises a dozen kinds for a bad file
+    except Exception as error:  # a value of the wrong type fails wherever it is first used
         raise LaunchError(f"{folder / 'config.json'}: {error}") from error
 
     expected = (head.target_hidden_size, model.vocab_size)
@@ -84,7 +92,7 @@ def read_eagle_config(
 def _describe(
     folder: Path, settings: Settings, target: ModelConfig
 ) -> tuple[EagleConfig, ModelConfig]:
-    names = tensor_names(folder)
+    name, names = f"The head in {folder}", tensor_names(folder)
     is_third = not names.isdisjoint(("layers.0.hidden_norm.weight", "norm.weight"))
     kind = "eagle3" if is_third else "eagle"
     layer = settings.get("transformer_layer_config") or settings
@@ -93,13 +101,20 @@ def _describe(
         "speculators_model_type": kind,
         "use_mtp_layernorm": False,
         "parallel_draft_step": 1,
-        "logit_scale": 1,
     }
     for key, supported in only_supported.items():
         if options.get(key) not in (None, supported):
-            raise _unsupported(folder, key, options[key])
+            raise unsupported(name, key, options[key])
+    for architecture in settings.get("architectures") or ():
+        if any(part in architecture for part in _PARALLEL_DRAFTERS):
+            raise unsupported(name, "architectures", architecture)
+    outside = differences(options, layer)
+    if places := stated_formats(folder, layer | outside):
+        raise LaunchError(f"{name} has a {next(iter(places))}. Quantized heads are not supported.")
+    refuse_unapplied(name, outside)
 
-    model = _describe_layers(folder, layer)
+    window = {key: value for key, value in outside.items() if key in _WINDOW_KEYS}
+    model = _describe_layers(name, folder, layer | window, names)
     if is_third:
         fc_bias = bool(options.get("bias")) and "fc.bias" in names  # only SGLang reads this key
     elif "speculators_model_type" in settings:
@@ -114,40 +129,35 @@ def _describe(
         or default_feature_layers(kind, target),
         "draft_vocab_size": (is_third and options.get("draft_vocab_size")) or model.vocab_size,
         "fc_bias": fc_bias,
-        **{name: options.get(name) or False for name in (*_NORM_VARIANTS, "layernorms")},
+        **{key: options.get(key) or False for key in (*_NORM_VARIANTS, "layernorms")},
     }
     if options.get("use_aux_norm"):  # its earlier name
         fields["fc_norm"] = True
     return msgspec.convert(fields, EagleConfig), model
 
 
-def _describe_layers(folder: Path, layer: Settings) -> ModelConfig:
-    from transformers import LlamaConfig
-
-    runs_as_llama = any("Llama" in name for name in layer.get("architectures") or ())
+def _describe_layers(name: str, folder: Path, layer: Settings, names: set[str]) -> ModelConfig:
+    runs_as_llama = any("Llama" in it for it in layer.get("architectures") or ())
     if not runs_as_llama and layer.get("model_type", "llama") not in _LLAMA_LIKE:
-        raise _unsupported(folder, "model_type", layer["model_type"])
-    config = LlamaConfig(**copy.deepcopy(layer))
-    if "mrope_section" in (rope := config.rope_parameters or {}):
-        raise _unsupported(folder, "mrope_section", rope["mrope_section"])
-    model = describe_decoder(str(folder), folder, config)
+        raise unsupported(name, "model_type", layer["model_type"])
+    settings = with_defaults(folder, layer, "llama")
     # Code that writes "midlayer" has one layer, and some of its configs keep the target's count.
-    if any("midlayer." in name for name in stored_names(folder)):
-        model = msgspec.structs.replace(model, num_layers=1)
-    if model.num_layers < 1:
-        raise _unsupported(folder, "num_hidden_layers", model.num_layers)
+    if any("midlayer." in it for it in stored_names(folder)):
+        settings["num_hidden_layers"] = 1
+    if kinds := settings.get("layer_types"):
+        settings["layer_types"] = kinds[: settings["num_hidden_layers"]]
 
-    # speculators trains with a window unless told otherwise.
-    slides = layer.get("use_sliding_window") or "sliding_attention" in (
-        layer.get("layer_types") or ()
+    # Heads for Qwen2 have biases whatever their configs say, so the tensors decide.
+    biased = {part for part in "qkvo" if f"layers.0.self_attn.{part}_proj.bias" in names}
+    for key in ("qkv_bias", "attention_bias"):
+        if settings.get(key) and not biased:
+            raise LaunchError(f"{name} sets {key}, and has no layers.0.self_attn.q_proj.bias.")
+    return msgspec.structs.replace(
+        describe_decoder(name, folder, settings),
+        name=str(folder),
+        qkv_bias=bool(biased),
+        out_bias="o" in biased,
     )
-    if slides and (window := layer.get("sliding_window")):
-        logger.warning(
-            "The head sets sliding_window to %d. In a longer text it will see more than it was "
-            "trained to, and may guess worse",
-            window,
-        )
-    return model
 
 
 def _named_layers(settings: Settings) -> list[int] | None:
@@ -172,10 +182,6 @@ def _short_name(name: str) -> str:
     return Path(name).name.lower().removeprefix("meta-")
 
 
-def _unsupported(folder: Path, key: str, value: Any) -> LaunchError:
-    return LaunchError(f"The head in {folder} sets {key} to {value!r}, which is not supported.")
-
-
 def eagle_settings(head: EagleConfig, model: ModelConfig) -> Settings:
     """The flat layout, which SGLang and vLLM read too."""
     settings: Settings = {
@@ -189,15 +195,25 @@ def eagle_settings(head: EagleConfig, model: ModelConfig) -> Settings:
         "head_dim": model.head_size,
         "rms_norm_eps": model.norm_eps,
         "rope_theta": model.rope_theta,
-        "rope_scaling": msgspec.to_builtins(model.rope_scaling),
+        "rope_scaling": scaling_settings(model.rope_scaling),
         "max_position_embeddings": model.max_positions,
         "vocab_size": model.vocab_size,
         "tie_word_embeddings": False,
         "torch_dtype": "bfloat16",
     }
+    if model.qkv_bias:  # transformers' key gives the output matrix a bias too
+        settings["attention_bias" if model.out_bias else "qkv_bias"] = True
+    if model.windows:
+        settings["use_sliding_window"] = True
+        settings["sliding_window"] = next(filter(None, model.windows))
+        settings["layer_types"] = [
+            SLIDING_ATTENTION if window else FULL_ATTENTION for window in model.windows
+        ]
     if head.kind == "eagle":
+        family = "Qwen2" if "qkv_bias" in settings else "Llama"
+        settings["model_type"] = family.lower()
         # Each server takes the first name that it knows: SGLang the first, vLLM the second.
-        settings["architectures"] = ["LlamaForCausalLMEagle", "LlamaForCausalLM"]
+        settings["architectures"] = [f"{family}ForCausalLMEagle", f"{family}ForCausalLM"]
         settings["bias"] = head.fc_bias
     else:
         settings["architectures"] = ["LlamaForCausalLMEagle3"]

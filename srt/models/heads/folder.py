@@ -1,6 +1,5 @@
 """Reads and writes a head's `config.json`, whatever its kind."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from srt.errors import LaunchError
 from srt.models.config import ModelConfig, load_model_config
 from srt.models.heads.configs import GRAFT_FORMAT, GRAFT_VERSION, GraftConfig, HeadConfig
 from srt.models.heads.eagle_layouts import eagle_settings, is_eagle_head, read_eagle_config
+from srt.models.settings_files import read_object
 
 
 def is_head(folder: Path) -> bool:
@@ -48,14 +48,7 @@ def encode_head_config(head: HeadConfig, model: ModelConfig) -> bytes:
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
-    path = folder / "config.json"
-    try:
-        settings = json.loads(path.read_bytes())  # given bytes, json detects a BOM and UTF-16
-    except (OSError, ValueError) as error:
-        raise LaunchError(f"Cannot read {path}: {error}") from error
-    if not isinstance(settings, dict):
-        raise LaunchError(f"{path} must hold a JSON object.")
-    return settings
+    return read_object(folder / "config.json")
 
 
 def _read_graft_config(

@@ -10,7 +10,7 @@ from torch import Tensor
 from srt.errors import LaunchError
 from srt.files import write_atomically
 from srt.models.config import ModelConfig
-from srt.models.decoder_layer import STACKED_MATRICES, matrix_shapes
+from srt.models.decoder_layer import STACKED_MATRICES, bias_shapes, matrix_shapes
 from srt.models.heads.base import Tensors
 from srt.models.heads.configs import EagleConfig, GraftConfig, HeadConfig
 from srt.models.heads.folder import encode_head_config
@@ -33,6 +33,7 @@ def eagle_shapes(head: EagleConfig, model: ModelConfig) -> Shapes:
     shapes: Shapes = {}
     for layer in (f"layers.{index}" for index in range(model.num_layers)):
         shapes |= {f"{layer}.{name}.weight": shape for name, shape in matrix_shapes(model).items()}
+        shapes |= {f"{layer}.{name}.bias": shape for name, shape in bias_shapes(model).items()}
         shapes[f"{layer}.input_layernorm.weight"] = (hidden,)
         shapes[f"{layer}.post_attention_layernorm.weight"] = (hidden,)
     if head.fc_bias:

@@ -15,7 +15,7 @@ from srt.models.heads.weights import read_head_weights, write_head
 from srt.speculative.guesser import SCORE_TEMPERATURE
 from support.ci_register import register_cpu_ci, run_file
 from support.in_process import InProcess
-from support.plain_eagle import LAYER_IDS, PlainHead, renamed, write_files
+from support.plain_eagle import LAYER_IDS, QWEN2, SECOND_SLIDES, PlainHead, renamed, write_files
 from support.watched_head import VOCAB_SIZE, WatchedHead, request, write_target
 
 register_cpu_ci(est_time=15, suite="base-a-test-cpu")
@@ -43,6 +43,23 @@ HEADS = {
     "speculators, named layers, two deep": (
         "speculators",
         {"feature_layers": (0, 3, 5, 6), "variants": ("norm_before_fc",), "num_layers": 2},
+    ),
+    "eagle for Qwen2": (
+        "original",
+        {"kind": "eagle", "bias": True, "biased": "qkv", "settings": QWEN2},
+    ),
+    "eagle3, biases that no setting names": ("specforge", {"biased": "qkv"}),
+    "attention_bias": (
+        "speculators",
+        {"biased": "qkvo", "num_layers": 2, "settings": {"attention_bias": True}},
+    ),
+    "eagle, a window": (
+        "original",
+        {"kind": "eagle", "windows": (4,), "settings": {"sliding_window": 4}},
+    ),
+    "a window on the second layer": (
+        "speculators",
+        {"num_layers": 2, "windows": (None, 3), "settings": SECOND_SLIDES},
     ),
 }
 
@@ -82,6 +99,24 @@ def test_each_layout_drafts_as_plain_pytorch_does(target, tmp_path, name):
     layout, options = HEADS[name]
     head = PlainHead(target, **options)
     check(head, WatchedHead(target, head.write(tmp_path, layout)), request(PROMPT))
+
+
+@pytest.mark.parametrize(
+    ("settings", "windows"),
+    [
+        ({"use_sliding_window": False}, ()),
+        ({"use_sliding_window": True, "max_window_layers": 28}, (5,)),
+        ({"use_sliding_window": True, "max_window_layers": 28, "model_type": "qwen2"}, ()),
+        ({"use_sliding_window": True, "max_window_layers": 0, "model_type": "qwen2"}, (5,)),
+        ({"layer_types": ["full_attention"]}, ()),
+        ({"layer_types": ["sliding_attention", "full_attention"], "num_hidden_layers": 2}, (5,)),
+        ({"sliding_window": None, "eagle_config": {"sliding_window": 7}}, (7,)),
+    ],
+    ids=str,
+)
+def test_which_settings_turn_a_window_on(target, tmp_path, settings, windows):
+    PlainHead(target, settings={"sliding_window": 5} | settings).write(tmp_path, "specforge")
+    assert read_head_config(tmp_path, load_model_config(str(target)))[1].windows == windows
 
 
 @pytest.mark.parametrize("name", ["eagle", "eagle3"])
@@ -224,6 +259,19 @@ def test_a_written_head_has_what_sglang_and_vllm_look_for(target, tmp_path):
     assert config["draft_vocab_size"] is None
     config, _ = written("first", kind="eagle")
     assert config["architectures"] == ["LlamaForCausalLMEagle", "LlamaForCausalLM"]
+    config, _ = written("Qwen2", kind="eagle", biased="qkv")
+    assert (config["architectures"][0], config["qkv_bias"]) == ("Qwen2ForCausalLMEagle", True)
+
+
+def test_a_written_head_keeps_yarns_factor_under_each_servers_key(target, tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.8782}
+    source = PlainHead(target, settings={"rope_scaling": yarn}).write(tmp_path / "source")
+    _, model, _ = rewritten(target, source, folder := tmp_path / "written")
+    written = json.loads((folder / "config.json").read_text())["rope_scaling"]
+    factors = (written["attn_factor"], written["attention_factor"])
+    assert factors == pytest.approx((0.8782, 1), abs=1e-4)
+    _, read_model = read_head_config(folder, load_model_config(str(target)))
+    assert read_model.rope_scaling == model.rope_scaling
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ import torch
 
 from srt.errors import LaunchError
 from srt.models.config import load_model_config
-from srt.models.heads.folder import read_head_config
 from srt.models.heads.weights import read_token_map
 from support.ci_register import register_cpu_ci, run_file
 from support.in_process import InProcess, draft_args
@@ -45,6 +44,7 @@ def test_each_missing_tensor_is_named(target, tmp_path, kind):
     ("changed", "message"),
     [
         ({"midlayer.self_attn.q_norm.weight": torch.ones(64)}, "q_norm.weight, which it would not"),
+        ({"midlayer.self_attn.q_proj.bias": torch.ones(128)}, "no layers.0.self_attn.k_proj.bias"),
         ({"input_norm.weight": torch.ones(192)}, "input_norm.weight, which it would not use"),
         ({"layers.0.hidden_norm.weight": torch.ones(64)}, "hidden_norm.weight twice"),
         ({"fc.weight": torch.ones(64, 128)}, "fc.weight of shape [64, 128], not [64, 192]"),
@@ -78,6 +78,10 @@ def test_a_renamed_tensor_is_named_both_ways(target, tmp_path):
         ({"speculators_model_type": "peagle"}, "speculators_model_type to 'peagle'"),
         ({"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state"),
         ({"eagle_config": {"use_last_layernorm": False}}, "use_last_layernorm"),
+        ({"architectures": ["PEagleDraftModel"]}, "PEagleDraftModel"),
+        ({"rope_parameters": {"rope_theta": 1e6}}, "rope_theta to 300.0 and rope_parameters."),
+        ({"eagle_config": {"rope_theta": 1e6}}, "rope_theta to 1000000.0"),
+        ({"sliding_window": 0}, "sliding_window to 0"),
         ({"logit_scale": 0.5}, "logit_scale"),
         ({"norm_output": "yes"}, "norm_output"),
         ({"norm_before_fc": True}, "has no input_norm.weight"),
@@ -91,15 +95,19 @@ def test_a_setting_that_would_not_be_honoured_is_named(target, tmp_path, changed
     assert message in refusal(target, write_files(tmp_path, config | changed, tensors))
 
 
-def test_a_sliding_window_is_warned_of(target, tmp_path, caplog):
+@pytest.mark.parametrize("is_inside", [True, False])
+@pytest.mark.parametrize(
+    "changed",
+    [{"rope_interleaved": True}, {"rotary_pct": 0.5}, {"compression_config": {"format": "dense"}}],
+    ids=str,
+)
+def test_a_setting_is_seen_inside_and_outside_the_layers_config(
+    target, tmp_path, changed, is_inside
+):
     config, tensors = PlainHead(target).files("speculators")
-    config["transformer_layer_config"] |= {"sliding_window": 2048}
-    described = load_model_config(str(target))
-    read_head_config(write_files(tmp_path, config, tensors), described)
-    assert not caplog.messages
-    config["transformer_layer_config"] |= {"layer_types": ["sliding_attention"]}
-    read_head_config(write_files(tmp_path, config, tensors), described)
-    assert "sliding_window to 2048" in caplog.text
+    (config["transformer_layer_config"] if is_inside else config).update(changed)
+    [key] = changed
+    assert key in refusal(target, write_files(tmp_path, config, tensors)).split(str(tmp_path))[1]
 
 
 def test_a_head_for_another_shape_names_its_verifier(target, tmp_path):

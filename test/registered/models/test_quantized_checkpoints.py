@@ -1,6 +1,7 @@
 """AWQ, GPTQ and compressed-tensors, and conversion at load. The writers here are held to the
 formats' own libraries in test_format_libraries.py."""
 
+import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
@@ -227,6 +228,12 @@ def test_flags_that_disagree_with_the_checkpoint(source, tmp_path):
         (W4A16 | {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
         (W4A16 | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         (W4A16 | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        (GPTQ | {"rotation": "hadamard"}, "rotation"),
+        (GPTQ | {"checkpoint_format": "gptq", "format": "gptq_v2"}, "format gptq_v2"),
+        (GPTQ | {"data_type": "mx_fp"}, "data_type"),
+        (AWQ | {"checkpoint_format": "marlin"}, "checkpoint_format"),
+        (compressed("pack-quantized", block_structure=[128, 128]), "block_structure"),
+        (W4A16 | {"config_groups": {"g": {"weights": {}, "format": "marlin-24"}}}, "marlin-24"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -263,6 +270,76 @@ def test_quantized_tensors_with_no_word_of_it_in_the_config(source, tmp_path):
     model, _ = write_quantized_copy(source, tmp_path, *FORMATS["GPTQ"])
     edit_json(model / "config.json", quantization_config=None)
     assert_refused(model, "no tensor", "q_proj.weight")
+
+
+def state_elsewhere(model, place, settings):
+    """`place` is a file's name, or the path of a key in the config."""
+    if place.endswith(".json"):
+        (model / place).write_text(json.dumps(settings))
+    else:
+        outer, _, inner = place.partition(".")
+        edit_json(model / "config.json", **{outer: {inner: settings} if inner else settings})
+
+
+@pytest.mark.parametrize(
+    ("name", "place", "settings"),
+    [
+        ("W8A8", "compression_config", compressed("int-quantized")),
+        ("AWQ", "text_config.quantization_config", AWQ),
+        ("AWQ", "quant_config.json", {"w_bit": 4, "q_group_size": 64, "version": "GEMM"}),
+        ("GPTQ, act-order", "quantize_config.json", {"bits": 4, "group_size": 64, "sym": False}),
+    ],
+)
+def test_settings_that_are_kept_elsewhere(source, tmp_path, name, place, settings):
+    model, expected = written(source, tmp_path, name)
+    edit_json(model / "config.json", quantization_config=None)
+    state_elsewhere(model, place, settings)
+    assert error_of(model, expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("place", "settings", "said"),
+    [
+        ("compression_config", compressed("float-quantized", type="float"), "float"),
+        ("text_config.compression_config", {"quant_method": "fp8"}, "fp8"),
+        ("quantization", {"group_size": 64, "bits": 4}, "MLX"),
+        ("hf_quant_config.json", {"quantization": {"kv_cache_quant_algo": "FP8"}}, "modelopt"),
+        ("quantize_config.json", {"bits": 3}, "bits"),
+        ("quantize_config.json", GPTQ | {"checkpoint_format": "gptq_v2"}, "differ"),
+    ],
+)
+def test_unsupported_settings_that_are_kept_elsewhere(source, tmp_path, place, settings, said):
+    model, _ = write_quantized_copy(source, tmp_path, *FORMATS["GPTQ"])
+    state_elsewhere(model, place, settings)
+    assert_refused(model, f"{place} ", said)
+
+
+def test_notes_on_how_a_checkpoint_was_made_are_allowed(source, tmp_path):
+    notes = {
+        "damp_percent": 0.1,
+        "meta": {"quantizer": ["a:1"]},
+        "iters": 200,
+        "switched_off": None,
+    }
+    model, _ = write_quantized_copy(source, tmp_path, GPTQ | notes, lambda *_: None)
+    state_elsewhere(model, "quantize_config.json", {"bits": 4, "group_size": 64, "desc_act": True})
+    state_elsewhere(model, "hf_quant_config.json", {"quantization": {"quant_algo": None}})
+    stored = load_model_config(str(model)).quantized
+    assert (stored.method, stored.bits, stored.group_size) == ("gptq", 4, 64)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "part"),
+    [
+        ("GPTQ, act-order", GPTQ | {"desc_act": True}, "g_idx"),
+        ("W4A16, act-order", compressed("pack-quantized", actorder="group"), "weight_g_idx"),
+        ("W4A16, act-order", compressed("pack-quantized", symmetric=False), "weight_zero_point"),
+    ],
+)
+def test_a_tensor_that_a_setting_calls_for_must_be_there(source, tmp_path, name, settings, part):
+    model, _ = write_quantized_copy(source, tmp_path, settings, FORMATS[name][1])
+    edit_tensors(model, {f"{UP}.{part}": None})
+    assert_refused(model, UP, f"no {part}")
 
 
 def test_zero_biases_and_activation_scales_are_allowed(source, tmp_path, caplog):

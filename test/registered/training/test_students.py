@@ -14,7 +14,7 @@ from srt.training.examples import ANSWER_WEIGHT, PROMPT_WEIGHT, Example
 from srt.training.graft_student import GraftStudent
 from srt.training.optimizer import Optimizer
 from support.ci_register import register_cpu_ci, run_file
-from support.plain_eagle import PlainHead
+from support.plain_eagle import SECOND_SLIDES, PlainHead
 from support.plain_graft import PlainGraft, streams
 from support.tiny_models import load_reference, write_model
 from support.watched_head import VOCAB_SIZE, write_target
@@ -31,6 +31,14 @@ HEADS = {
     "eagle3, two deep": (
         "speculators",
         {"variants": ("norm_before_fc", "norm_before_residual"), "num_layers": 2},
+    ),
+    "eagle, biases and a window": (
+        "original",
+        {"kind": "eagle", "biased": "qkv", "windows": (2,), "settings": {"sliding_window": 2}},
+    ),
+    "eagle3, biases and a window on the second layer": (
+        "speculators",
+        {"num_layers": 2, "biased": "qkvo", "windows": (None, 3), "settings": SECOND_SLIDES},
     ),
     "graft": (None, {}),
     "graft, Qwen3": (None, {"family": "qwen3", "attention_bias": True}),

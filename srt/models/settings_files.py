@@ -1,0 +1,81 @@
+"""Reads a model's JSON files, and refuses the keys that would change its logits unseen."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from srt.errors import LaunchError
+
+Settings = dict[str, Any]
+
+# Configs also carry their trainers' notes, so a key is not refused for being unknown. It is if its
+# name has one of these words, or is in the table below.
+_CHANGES_LOGITS = re.compile(
+    r"(?:^|_)(?:m?rope|nope|rotary|yarn|ntk|alibi|quant|quantize|quantization|compression|"
+    r"multipliers?|softcap(?:ping)?|soft_cap)(?:_|$)"
+)
+# The values under which each of these leaves a Llama layer as it is. Null always does.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "hidden_act": ("silu",),
+    "hidden_activation": ("silu",),
+    "is_causal": (True,),
+    "position_embedding_type": ("rope", "rotary"),
+    "rope_type": ("default",),
+    **dict.fromkeys(("use_rope", "is_neox_style", "rope_is_neox_style"), (True,)),
+    **dict.fromkeys(
+        ("rope_interleaved", "rope_interleave", "rope_traditional", "rotary_emb_interleaved"),
+        (False,),
+    ),
+    **dict.fromkeys(("use_mrope", "alibi", "use_dynamic_ntk", "use_logn_attn"), (False,)),
+    **dict.fromkeys(("mlp_bias", "use_bidirectional_attention", "use_parallel_residual"), (False,)),
+    **dict.fromkeys(("rotary_pct", "rotary_percent", "rope_pct", "rope_ratio"), (1,)),
+    **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "scale_emb"), (1,)),
+    **dict.fromkeys(("logit_scale", "logits_scaling"), (1,)),
+    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping"), (0,)),
+    **dict.fromkeys(("scale_depth", "dim_model_base", "query_pre_attn_scalar", "clip_qkv"), ()),
+    **dict.fromkeys(("attn_factor", "attention_factor", "attention_chunk_size"), ()),
+    **dict.fromkeys(("dual_chunk_attention_config", "per_layer_config"), ({},)),
+}
+
+
+def read_object(path: Path) -> Settings:
+    try:  # given bytes, json detects a BOM and UTF-16
+        settings = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except (OSError, ValueError) as error:
+        raise LaunchError(f"Cannot read {path}: {error}") from error
+    if not isinstance(settings, dict):
+        raise LaunchError(f"{path} must hold a JSON object.")
+    return settings
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Settings:
+    """People paste in a `rope_scaling`, and miss the null one further down, which would win."""
+    settings = dict(pairs)
+    for key, value in pairs:
+        if value is not settings[key] and value != settings[key]:
+            raise ValueError(f"it sets {key} twice, to {value!r} and to {settings[key]!r}.")
+    return settings
+
+
+def refuse_unapplied(name: str, settings: Mapping[str, Any]) -> None:
+    """`settings` holds the keys that no reader has taken."""
+    for key, value in settings.items():
+        # transformers keeps its own notes under a leading underscore.
+        matters = key in _NEUTRAL or (_CHANGES_LOGITS.search(key) and not key.startswith("_"))
+        if matters and value is not None and value not in _NEUTRAL.get(key, ()):
+            raise unsupported(name, key, value)
+
+
+def unsupported(name: str, key: str, value: object) -> LaunchError:
+    return LaunchError(f"{name} sets {key} to {value!r}, which is not supported.")
+
+
+def without(settings: Mapping[str, Any], *keys: str) -> Settings:
+    return {key: value for key, value in settings.items() if key not in keys}
+
+
+def differences(settings: Mapping[str, Any], other: Mapping[str, Any]) -> Settings:
+    """What `settings` says and `other` does not."""
+    return {key: value for key, value in settings.items() if value not in (None, other.get(key))}
