@@ -1,8 +1,14 @@
 """Makes plain `pytest` run the CPU suites of a pull request, all in one process."""
 
+import os
+import sys
+import tempfile
+from pathlib import Path
+
 import pytest
 from hypothesis import HealthCheck, settings
 
+from support.fault_watch import sitecustomize as fault_watch
 from support.registry import REGISTERED, RegistryError, read_file
 
 # The same examples on every run, and no verdict that depends on how busy the machine is.
@@ -15,10 +21,45 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+_FAULTS = pytest.StashKey()
+
 
 def pytest_configure(config):
     # All that the openai client says on each call of /v1/completions.
     config.addinivalue_line("filterwarnings", "ignore:deprecated$:DeprecationWarning")
+    config.stash[_FAULTS] = _watch_for_faults(config)
+
+
+def _watch_for_faults(config):
+    """The file where this process, and each Python below it, notes the faults that it survives."""
+    faults, patch = tempfile.NamedTemporaryFile("r", suffix=".faults"), pytest.MonkeyPatch()  # noqa: SIM115
+    config.add_cleanup(faults.close)
+    config.add_cleanup(patch.undo)
+    folder = str(Path(fault_watch.__file__).parent)
+    patch.setenv(fault_watch.FILE_VARIABLE, faults.name)
+    patch.setenv("PYTHONPATH", folder, prepend=os.pathsep)
+    patch.setattr(sys, "path", [folder, *sys.path])  # which an Engine hands to its worker
+    fault_watch.watch()
+    return faults
+
+
+@pytest.fixture
+def expected_faults():
+    """For a test that makes a drafter or the online learner fail."""
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A server survives its drafter with the same text, so a test's own checks would all pass."""
+    try:
+        return (yield)
+    finally:
+        faults = item.config.stash[_FAULTS].read()
+        if faults and "expected_faults" not in item.fixturenames:
+            pytest.fail(f"A fault that the test did not expect:\n{faults}", pytrace=False)
+
+
+pytest_runtest_teardown = pytest_runtest_call
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -8,6 +8,7 @@ from srt import __version__
 from srt.entrypoints.figures import speculation_details
 from srt.entrypoints.responses import Json
 from srt.managers.tokenizer_manager import TokenizerManager
+from srt.server_args import SECRET_FIELDS
 
 
 def model_info(manager: TokenizerManager) -> Json:
@@ -26,7 +27,7 @@ def model_info(manager: TokenizerManager) -> Json:
 
 async def server_info(manager: TokenizerManager) -> Json:
     state = msgspec.structs.asdict(await manager.status())
-    totals = state.pop("totals")
+    totals, drafter = state.pop("totals"), state.pop("drafter")
     state |= {
         "rounds": totals.rounds,
         "round_tokens": totals.round_tokens,
@@ -34,10 +35,13 @@ async def server_info(manager: TokenizerManager) -> Json:
         "completion_tokens": totals.completion_tokens,
         "cached_tokens": totals.cached_tokens,
     }
+    if manager.args.speculative_algorithm:
+        state |= {"drafter_off": drafter.is_off, "drafter_failures": drafter.failures}
     if manager.args.speculative_algorithm and totals.rounds:
         state |= {"avg_spec_accept_length": totals.tokens_per_round} | speculation_details(totals)
     flags = msgspec.structs.asdict(manager.args)
-    del flags["api_key"]
+    for name in SECRET_FIELDS:
+        del flags[name]
     return flags | {
         "max_total_num_tokens": manager.info.num_slots,
         "version": __version__,

@@ -115,6 +115,11 @@ class StatusRequest(Message):
     flush_cache: bool = False  # first
 
 
+class DrafterStatus(msgspec.Struct, frozen=True):
+    failures: int = 0  # since launch
+    is_off: bool = False  # it has failed, and has not yet been tried again
+
+
 class SchedulerStatus(Message):
     running_requests: int
     waiting_requests: int
@@ -123,6 +128,7 @@ class SchedulerStatus(Message):
     used_slots: int
     totals: ServerCounts  # since launch
     waiting_tokens: int = 0  # of the waiting requests
+    drafter: DrafterStatus = DrafterStatus()
 
 
 # Scheduler to worker, and back
@@ -181,3 +187,4 @@ class Progress(msgspec.Struct):
 class StepResult(Message):
     progress: list[Progress]  # in the order of the assignments
     times: StepTimes = msgspec.field(default_factory=StepTimes)
+    drafter: DrafterStatus = DrafterStatus()

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from srt.managers.counts import Counts, count_at, ratio
 from srt.managers.generation import Generation
-from srt.managers.messages import Finish, SchedulerStatus
+from srt.managers.messages import DrafterStatus, Finish, SchedulerStatus
 from srt.speculative.origin import Origin
 
 _SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2, 5)]
@@ -61,7 +61,7 @@ class Metrics(Collector):
     def render(self, status: SchedulerStatus) -> bytes:
         self._from_status = list(self._serving(status))
         if self._is_speculating:
-            self._from_status += self._speculation(status.totals)
+            self._from_status += self._speculation(status.totals, status.drafter)
         return generate_latest(self._registry)
 
     def collect(self) -> list[Metric]:
@@ -84,8 +84,10 @@ class Metrics(Collector):
         yield counter("sglang:cached_tokens", "Cached prompt tokens", totals.cached_tokens)
         yield counter("sglang:generation_tokens", "Completion tokens", totals.completion_tokens)
 
-    def _speculation(self, totals: Counts) -> Iterator[Metric]:
+    def _speculation(self, totals: Counts, drafter: DrafterStatus) -> Iterator[Metric]:
         gauge, counter, counters = self._gauge, self._counter, self._counters
+        yield gauge("alula:spec_drafter_off", "1 from a failure to the retry", drafter.is_off)
+        yield counter("alula:spec_drafter_failures", "Failures of a drafter", drafter.failures)
         yield gauge("sglang:spec_accept_length", "Tokens a round", totals.tokens_per_round)
         yield gauge("sglang:spec_accept_rate", "Accepted over drafted", totals.acceptance_rate)
         yield gauge("alula:spec_system_efficiency", "System efficiency", totals.system_efficiency)

@@ -14,6 +14,7 @@ from srt.managers.detokenizer import Detokenizer, special_token_ids
 from srt.managers.messages import (
     Admission,
     Assignment,
+    DrafterStatus,
     Finish,
     GenerateRequest,
     Progress,
@@ -117,6 +118,7 @@ class Scheduler:
         self._is_flushed = False  # since the last plan
         self._worker_has_tokenizer = False
         self._outputs: list[RequestOutput] = []
+        self._drafter = DrafterStatus()
         self.tally = Tally()
 
     def add(self, message: GenerateRequest) -> None:
@@ -171,6 +173,7 @@ class Scheduler:
 
     def apply(self, result: StepResult) -> None:
         assignments, self._in_flight = self._in_flight.values(), {}
+        self._drafter = result.drafter
         are_rounds = [self._running[work.request_id].is_decoding for work in assignments]
         self.tally.start_step(result.times, are_rounds)
         for assignment, progress in zip(assignments, result.progress, strict=True):
@@ -192,6 +195,7 @@ class Scheduler:
             used_slots=self._ledger.cache.num_locked + own + in_flight,
             totals=copy.copy(self.tally.totals),
             waiting_tokens=sum(len(request.token_ids) for request in self._waiting.values()),
+            drafter=self._drafter,
         )
 
     def _decoding(self) -> list[_Running]:

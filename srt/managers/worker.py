@@ -14,6 +14,7 @@ from srt.layers.attention.self_check import check_at_launch
 from srt.managers.messages import (
     Admission,
     Assignment,
+    DrafterStatus,
     Progress,
     StepPlan,
     StepResult,
@@ -72,7 +73,7 @@ class Worker:
             context_length=context_length,
             chunked_prefill_size=args.chunked_prefill_size or device.prefill_chunk,
             spare_slots=self.decoder.speculation.spare_slots,
-            resolved_args=assembled.resolved_args,
+            resolved_args=assembled.resolved_args | {"threads": device.threads},
         )
 
     @torch.inference_mode()
@@ -101,7 +102,8 @@ class Worker:
             other = decoder.clock() - started - drafting - verifying
             plain = decoder.guarded(lambda speculation: speculation.plain_seconds())
             times = StepTimes(drafting, verifying, other, plain)
-        return StepResult([progress[work.request_id] for work in plan.assignments], times)
+        drafter = DrafterStatus(decoder.faults.count, decoder.faults.is_off)
+        return StepResult([progress[work.request_id] for work in plan.assignments], times, drafter)
 
     def use_idle_time(self, is_wanted: Callable[[], bool]) -> None:
         """Call between steps. Returns as soon as `is_wanted`."""

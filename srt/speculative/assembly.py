@@ -76,7 +76,7 @@ class Assembly:
         if draft is None:
             runner = self._runner(self.ranks.join(self._load(target)), self._num_slots(slot_sizes))
             plain = self.args.speculative_algorithm is None
-            speculation = Speculation() if plain else self._planned_tree(runner, None, "")
+            speculation = Speculation if plain else self._planned_tree(runner, None, "")
             return Assembled(Decoder(runner, sampler, speculation))
 
         loader = self._loader(draft, target)
@@ -162,7 +162,9 @@ class Assembly:
             runner.enable_graphs(policy, self.context_length)
         return runner
 
-    def _with_model(self, target: ModelRunner, drafter: ModelDrafter, name: str) -> Speculation:
+    def _with_model(
+        self, target: ModelRunner, drafter: ModelDrafter, name: str
+    ) -> Callable[[], Speculation]:
         args = self.args
         steps, topk = args.speculative_num_steps, args.speculative_eagle_topk
         if not (steps and topk and (nodes := args.speculative_num_draft_tokens)):
@@ -171,11 +173,11 @@ class Assembly:
             "Speculation: %s with %s, in every round %d steps, topk %d and %d nodes",
             *(args.speculative_algorithm, name, steps, topk, nodes),
         )
-        return FixedTree(drafter, TreeShape(steps, topk, nodes))
+        return lambda: FixedTree(drafter, TreeShape(steps, topk, nodes))
 
     def _planned_tree(
         self, target: ModelRunner, drafter: ModelDrafter | None, sources: str
-    ) -> Speculation:
+    ) -> Callable[[], Speculation]:
         args, nodes = self.args, self.args.speculative_num_draft_tokens
         limits = LookupLimits(
             nodes and nodes - 1,
@@ -189,6 +191,14 @@ class Assembly:
             if nodes
             else "in a tree that is planned for each round, and is empty when nothing would pay",
         )
-        costs = CostModel(measure(target), measure(drafter.runner) if drafter else None)
-        lookup = create_lookup_drafter(args, self.backend.ops)
-        return PlannedTree(Planner(costs), self.device, lookup, limits, drafter, perf_counter)
+        measured, clock = (
+            (measure(target), measure(drafter.runner) if drafter else None),
+            perf_counter,
+        )
+
+        def new_tree() -> Speculation:
+            planner = Planner(CostModel(*measured))
+            lookup = create_lookup_drafter(args, self.backend.ops)
+            return PlannedTree(planner, self.device, lookup, limits, drafter, clock)
+
+        return new_tree

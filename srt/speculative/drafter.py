@@ -59,7 +59,12 @@ class ModelDrafter:
     def replace_model(self, model: Model) -> None:
         """Other weights of the same shape. Their entries are computed as they are needed."""
         self.runner.replace_model(model)
+        self.reset()
+
+    def reset(self) -> None:
+        """Trusts none of its entries from here on."""
         self._is_current[:] = False
+        self._rejections = None
 
     def forget(self, jobs: Sequence[Job]) -> None:
         """A round begins, in which these jobs' slots come to hold other tokens."""

@@ -27,7 +27,11 @@ class FeatureStore:
         self._features = device.zeros((num_slots + 1, width), feature_dtype(ops))
 
     def observe(self, batch: Batch, output: ModelOutput) -> None:
-        joined = torch.cat(output.features, 1).to(self._features.dtype)
+        try:
+            joined = torch.cat(output.features, 1).to(self._features.dtype)
+        except Exception:  # out of memory, say. The slots must not keep another text's features.
+            self._features.index_fill_(0, batch.layout.slots, 0)
+            raise
         self._features.index_copy_(0, batch.layout.slots, joined)
 
     def read(self, slots: np.ndarray) -> Tensor:

@@ -60,6 +60,10 @@ class Request:
     def is_sampled(self) -> bool:
         return not is_greedy(self.sampling)
 
+    def forget_drafts(self) -> None:
+        """Drops what drafters keep here."""
+        self.last_logits = self.remembered = self.rejected = self.suffixes = None
+
 
 @dataclass
 class Job:

@@ -1,8 +1,7 @@
 """One step of the worker: draft, run the target once, verify."""
 
-import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from time import perf_counter
 from typing import NamedTuple, TypeVar
 
@@ -13,13 +12,12 @@ from srt.model_executor.batch import build_batch
 from srt.model_executor.runner import ModelRunner
 from srt.sampling.params import TokenLogprob
 from srt.sampling.sampler import Sampler
+from srt.speculative.faults import DrafterFaults
 from srt.speculative.features import Observer
 from srt.speculative.job import Job, Outcome
 from srt.speculative.prompt_scores import score_prompts
 from srt.speculative.speculation import Drafts, Round, Speculation
 from srt.speculative.verifier import verify
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -30,17 +28,27 @@ class RoundResult(NamedTuple):
     verify_seconds: float
 
 
-@dataclass
 class Decoder:
-    target: ModelRunner
-    sampler: Sampler
-    speculation: Speculation
-    observers: list[Observer] = field(default_factory=list)  # of each pass of the target
-    clock: Callable[[], float] = perf_counter
+    def __init__(
+        self,
+        target: ModelRunner,
+        sampler: Sampler,
+        new_speculation: Callable[[], Speculation],
+        observers: Sequence[Observer] = (),
+    ) -> None:
+        """`new_speculation` is called again after a failure, and keeps nothing from before."""
+        self.target, self.sampler = target, sampler
+        self.speculation = new_speculation()
+        self.observers = [*observers]  # of each pass of the target
+        self.clock: Callable[[], float] = perf_counter
+        self.faults = DrafterFaults()
+        self._new_speculation = new_speculation
 
     def run_round(self, jobs: Sequence[Job], waiting: int) -> RoundResult:
         """Prompt chunks and trees share the target's pass."""
         started = self.clock()
+        if self.faults.begin_retry(started):
+            self._restart_speculation(jobs)
         round = Round.of(jobs, waiting)
         drafts = self.guarded(lambda speculation: speculation.draft(round))
         drafted = self.clock()
@@ -58,21 +66,34 @@ class Decoder:
         """No answer depends on drafts, so speculation that fails gives way to plain decoding."""
         try:
             return call(self.speculation)
-        except Exception:
-            logger.warning(
-                "A drafter failed, so speculation is off until the server restarts. Answers are "
-                "the same, but slower.",
-                exc_info=True,
-            )
-            self.speculation = Speculation()
-            return call(self.speculation)
+        except Exception as error:
+            self._switch_off(error)
+        return call(self.speculation)
+
+    def _switch_off(self, error: Exception) -> None:
+        self.speculation = Speculation()
+        if not self.faults.is_off:
+            self.faults.note(error, self.clock())
+
+    def _restart_speculation(self, jobs: Sequence[Job]) -> None:
+        """From nothing: the failure may have left anything half done, and slots have changed hands
+        since. Every request that has been drafted for is decoding, and so is among the jobs."""
+        for job in jobs:
+            job.request.forget_drafts()
+        try:
+            self.speculation = self._new_speculation()
+        except Exception as error:
+            self._switch_off(error)
 
     def _run_target(self, round: Round, drafts: Drafts | None) -> Tensor:
         segments = [job.segment() for job in round.jobs]
         batch = build_batch(self.target.device, segments, drafts.nodes if drafts else None)
         output = self.target.forward(batch)
         for observer in self.observers:
-            observer.observe(batch, output)
+            try:
+                observer.observe(batch, output)
+            except Exception as error:  # only drafters depend on what it keeps
+                self._switch_off(error)
         return output.logits
 
     def _verify(

@@ -86,6 +86,7 @@ class Speculation:
 class FixedTree(Speculation):
     def __init__(self, drafter: ModelDrafter, shape: TreeShape) -> None:
         self.spare_slots = shape.spare_slots
+        drafter.reset()
         self._drafter, self._shape = drafter, shape
         self._watch = AcceptanceWatch()
 

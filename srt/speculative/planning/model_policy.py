@@ -21,6 +21,7 @@ _PROBE_LOAN = 2  # rounds' worth of that time in advance, for a model that lacks
 
 class ModelPolicy:
     def __init__(self, planner: Planner, drafter: ModelDrafter) -> None:
+        drafter.reset()
         self.drafter = drafter
         self.outlooks = [Outlook(), Outlook()]  # for greedy requests, and for sampled ones
         self._planner = planner

@@ -21,28 +21,6 @@ def greedy(first=5, length=40):
     return [first, 6, 7], SamplingParams(max_new_tokens=length, temperature=0)
 
 
-@pytest.mark.parametrize("method", ["draft", "to_read", "finish", "release"])
-def test_a_drafter_that_raises_is_switched_off(engines, method, monkeypatch, caplog):
-    engine = engines.start("self-draft")
-    speculation, calls = engine.worker.decoder.speculation, []
-    sound = getattr(speculation, method)
-
-    def fail_later(*arguments):
-        calls.append(result := sound(*arguments))
-        if len(calls) == 2:
-            raise RuntimeError("out of order")
-        return result
-
-    monkeypatch.setattr(speculation, method, fail_later)
-    expected = [it.token_ids for it in engines.shared("plain").generate(greedy(5), greedy(9))]
-    for _ in "during", "after":
-        answers = engine.generate(greedy(5), greedy(9))
-        assert [it.token_ids for it in answers] == expected
-    assert not any(it.counts.proposed_drafts for it in answers)
-    assert caplog.text.count("speculation is off") == 1
-    assert "out of order" in caplog.text
-
-
 def test_a_flush_forgets_kv_and_ngrams(engines):
     engine = engines.start("ngram")
     cold, warm = (engine.generate(greedy())[0].counts for _ in range(2))

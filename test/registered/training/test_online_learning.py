@@ -125,6 +125,7 @@ def test_weights_that_do_no_better_are_not_adopted(target, heads, tmp_path, monk
     assert (learner.adoptions, rounds_and_texts(engine)[0]) == (adoptions, rounds)
 
 
+@pytest.mark.usefixtures("expected_faults")
 def test_a_failure_stops_the_learning_and_not_the_server(
     target, heads, tmp_path, monkeypatch, caplog
 ):
