@@ -3,8 +3,10 @@
 import os
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 from srt.cli import report
 from srt.entrypoints.port import claim_port
@@ -15,6 +17,9 @@ from srt.managers.children import Children
 from srt.resources import thread_pool_variables
 from srt.server_args import ServerArgs
 
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
 
 def main(argv: list[str] | None = None) -> int:
     configure_logging("info")
@@ -23,10 +28,7 @@ def main(argv: list[str] | None = None) -> int:
         configure_logging(args.log_level)
         os.environ.update(thread_pool_variables(args.threads))
         if args.dp_size > 1:
-            _hide_torch()
-            from srt.replicas.supervisor import serve_replicas
-
-            serve_replicas(args)
+            _launch_replicas(args)
         else:
             launch_one(args)
     except LaunchError as error:
@@ -36,8 +38,19 @@ def main(argv: list[str] | None = None) -> int:
     return 0
 
 
-def launch_one(args: ServerArgs) -> None:
-    """A server, a replica, or a server's part on another node."""
+def _launch_replicas(args: ServerArgs) -> None:
+    if not (find_spec("sglang_router") and find_spec("aiohttp")):
+        raise LaunchError("--dp-size needs sglang-router. Run `pip install 'sglang-router<0.4'`.")
+    _hide_torch()
+    from srt.replicas.supervisor import serve_replicas
+
+    serve_replicas(args)
+
+
+def launch_one(
+    args: ServerArgs, own_guard: "Callable[[ASGIApp, ServerArgs], ASGIApp] | None" = None
+) -> None:
+    """A server, a replica with its `own_guard`, or a server's part on another node."""
     port = nullcontext() if args.node_rank else claim_port(args.host, args.port)
     with port as listener, Children(args) as children:
 
@@ -60,9 +73,10 @@ def launch_one(args: ServerArgs) -> None:
 
             model = start_loading(args, children)
 
+            from srt.entrypoints.guards import guard
             from srt.entrypoints.http_server import serve
 
-            serve(args, model, children, listener)
+            serve(args, model, children, listener, own_guard or guard)
         finally:
             _on_stop_signals(signal.SIG_IGN)
 

@@ -1,6 +1,7 @@
-"""sglang-router's process. Its settings come on standard input, since they may hold the key."""
+"""sglang-router's process. Its settings come on standard input, since they hold a secret."""
 
 import json
+import signal
 import sys
 
 from sglang_router.launch_router import launch_router
@@ -9,6 +10,8 @@ from sglang_router.router_args import RouterArgs
 from srt.managers.lifeline import Parent
 
 if __name__ == "__main__":
+    # It would close its port at a service manager's SIGTERM, before the parent has finished.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     parent = Parent()
     try:
         launch_router(RouterArgs(**json.load(sys.stdin)))

@@ -51,13 +51,28 @@ def one_cpu():
             group.rmdir()
 
 
-def test_threads_follow_a_quota(model, one_cpu, monkeypatch):
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    with running_server(model=model, program=(*one_cpu, *LAUNCH_SERVER)) as server:
+def threads_of(*flags, **options):
+    """Those that the worker's process has, of all pools, and the number that the server gives."""
+    with running_server(*flags, **options) as server:
         assert server.generate("a", max_new_tokens=4)["output_ids"]
-        assert server.json("/server_info").get("threads") == 1
-        pools = Family(server).children["worker"].environ()
-        assert pools["OPENBLAS_NUM_THREADS"] == pools["RAYON_NUM_THREADS"] == "1"
+        worker = Family(server).children["worker"]
+        return worker.num_threads(), server.json("/server_info").get("threads")
+
+
+@pytest.fixture(scope="module")
+def fewest_threads(model):
+    return threads_of(model=model, env={"OMP_NUM_THREADS": "1"})[0]
+
+
+def test_threads_follow_a_quota(model, one_cpu, fewest_threads, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert threads_of(model=model, program=(*one_cpu, *LAUNCH_SERVER)) == (fewest_threads, 1)
+
+
+def test_the_flag_wins_over_the_variable(model, fewest_threads):
+    counted, given = threads_of("--threads", 3, model=model, env={"OMP_NUM_THREADS": "1"})
+    assert given == 3
+    assert counted >= fewest_threads + 2
 
 
 def test_the_plan_follows_a_services_memory_limit(model, tmp_path):
