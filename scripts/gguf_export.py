@@ -85,7 +85,11 @@ def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, split: str) -> None:
     writer.add_tokenizer_pre(split)
     writer.add_token_list(tokens)
     kinds = gguf.TokenType
-    writer.add_token_types([kinds.CONTROL if it in added else kinds.NORMAL for it in tokens])
+    added_kinds = {
+        token["content"]: kinds.CONTROL if token["special"] else kinds.USER_DEFINED
+        for token in described["added_tokens"]
+    }
+    writer.add_token_types([added_kinds.get(token, kinds.NORMAL) for token in tokens])
     if not described["model"]["merges"]:  # GGUF has no empty lists, and readers want one of the two
         writer.add_token_scores([0.0] * len(tokens))
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)

@@ -1,21 +1,29 @@
 """Finds a model's files: in a folder, in the local cache, or on the Hugging Face hub."""
 
+import glob
 import json
-import logging
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from srt.errors import LaunchError
-from srt.models.formats.gguf_index import read_index
+from srt.models.formats.gguf_index import TOKENIZER_REFUSAL_FILE, read_index
 
-logger = logging.getLogger(__name__)
+_INDEX, _PICKLED = "model.safetensors.index.json", "pytorch_model.bin"
 
-_TOKENIZER_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
-_INDEX = "model.safetensors.index.json"
-_SAFETENSORS, _PICKLED = "model*.safetensors", "pytorch_model.bin"
-
-_Needed = Callable[[Path], list[Path]]  # the files that a complete folder has
+# What is fetched besides the weights, where a repository has it.
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "vocab.json", "merges.txt", "config.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
+_HEAD_FILES = ("config.json", _INDEX)
+_MODEL_FILES = (
+    *_TOKENIZER_FILES,
+    *(_INDEX, "generation_config.json", "hf_quant_config.json"),
+    *("quantize_config.json", "quant_config.json", "quantization_config.json"),
+)
 
 
 class _Incomplete(LaunchError):
@@ -25,43 +33,52 @@ class _Incomplete(LaunchError):
 def fetch_model(name: str, revision: str | None = None) -> Path:
     """The folder that holds `name`'s config, tokenizer and weights."""
     if _is_gguf(name):
-        return _fetch_gguf(name, revision)
-    patterns = [*_TOKENIZER_FILES, _SAFETENSORS]
-    return _fetch(name, revision, patterns, lambda at: [at / "config.json", *weight_files(at)])
+        from srt.models.formats.gguf_folder import model_folder  # slow to import
+
+        return model_folder([fetch_file(part, revision) for part in _gguf_parts(name)])
+    return _fetch(name, revision, _MODEL_FILES, lambda at: [at / "config.json", *weight_files(at)])
 
 
 def fetch_head(name: str, revision: str | None = None) -> Path:
     """The folder that holds a draft head's config and weights."""
 
-    def needed(folder: Path) -> list[Path]:
+    def required(folder: Path) -> list[Path]:
         return [folder / "config.json", *head_files(folder)]
 
     if _is_gguf(name):
-        return _fetch_gguf(name, revision)
-    patterns = [*_TOKENIZER_FILES, _SAFETENSORS]
+        return fetch_model(name, revision)
     try:
-        return _fetch(name, revision, patterns, needed)
+        return _fetch(name, revision, _HEAD_FILES, required)
     except _Incomplete:  # many repositories hold both formats, and one is enough
-        return _fetch(name, revision, [*patterns, _PICKLED], needed)
+        return _fetch(name, revision, [*_HEAD_FILES, _PICKLED], required)
 
 
 def fetch_tokenizer(name: str, revision: str | None = None) -> Path:
     if _is_gguf(name):
-        return _fetch_gguf(name, revision)
-    return _fetch(name, revision, _TOKENIZER_FILES, lambda at: [at / "tokenizer_config.json"])
+        from srt.models.formats.gguf_folder import tokenizer_folder  # slow to import
+
+        folder = tokenizer_folder(fetch_file(_gguf_parts(name)[0], revision))
+    else:
+        folder = _fetch(name, revision, _TOKENIZER_FILES, lambda at: [])
+    if any((folder / file).exists() for file in ("tokenizer.json", "tokenizer_config.json")):
+        return folder
+    refusal = folder / TOKENIZER_REFUSAL_FILE
+    why = refusal.read_bytes().decode() if refusal.exists() else f"{name} has no tokenizer.json."
+    raise LaunchError(f"{why} Give --tokenizer-path a folder or a hub name with the model's own.")
 
 
 def fetch_file(name: str, revision: str | None = None) -> Path:
-    """A local file, or one on the hub, named as OWNER/REPOSITORY/FILE."""
+    """A local file, or one on the hub, named as OWNER/REPOSITORY/FILE. FILE may have folders."""
     path = Path(name).expanduser()
     if path.is_file():
         if revision:
             raise LaunchError(f"A revision ({revision}) applies to hub files, and {name} is local.")
         return path
-    if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") != 2:
+    if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") < 2:
         raise LaunchError(f"{name} is not a file. Give its path, or OWNER/REPOSITORY/FILE.")
-    repository, _, file = name.rpartition("/")
-    return _fetch(repository, revision, [file], lambda at: [at / file]) / file
+    owner, repository, file = name.split("/", 2)
+    folder = _fetch(f"{owner}/{repository}", revision, [glob.escape(file)], lambda at: [at / file])
+    return folder / file
 
 
 def head_files(folder: Path) -> list[Path]:
@@ -90,25 +107,26 @@ def _is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf") and not Path(name).expanduser().is_dir()
 
 
-def _fetch_gguf(name: str, revision: str | None) -> Path:
-    from srt.models.formats.gguf_folder import folder_for  # slow to import
-
-    names = [name]
-    if part := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", name):
-        numbers = range(1, max(int(part[2]), 1) + 1)
-        names = [f"{part[1]}-{number:05}-of-{part[2]}{part[3]}" for number in numbers]
-    return folder_for([fetch_file(each, revision) for each in names])
+def _gguf_parts(name: str) -> list[str]:
+    if not (part := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", name, re.IGNORECASE)):
+        return [name]
+    numbers = range(1, max(int(part[2]), 1) + 1)
+    return [f"{part[1]}-{number:05}-of-{part[2]}{part[3]}" for number in numbers]
 
 
-def _fetch(name: str, revision: str | None, patterns: list[str], needed: _Needed) -> Path:
+def _fetch(
+    name: str, revision: str | None, optional: Sequence[str], required: Callable[[Path], list[Path]]
+) -> Path:
     folder = Path(name).expanduser()
     if not folder.is_dir():
         if folder.exists() or name.startswith(("/", ".", "~")):
             raise LaunchError(f"{name} is not a folder. Give a model's folder or its hub name.")
-        folder = _download(name, revision, patterns, needed)
+        from srt.models.hub_cache import download  # slow to import
+
+        folder = download(name, revision, optional, required)
     elif revision:
         raise LaunchError(f"A revision ({revision}) applies to hub models, and {name} is a folder.")
-    if missing := _missing_files(folder, needed):
+    if missing := [os.path.relpath(it, folder) for it in required(folder) if not it.exists()]:
         raise _Incomplete(f"{name} has no {', '.join(missing)}.{_cure(name, folder, missing)}")
     return folder
 
@@ -123,50 +141,3 @@ def _cure(name: str, folder: Path, missing: list[str]) -> str:
     if "model.safetensors" in missing:
         return " Weights must be in safetensors or GGUF."
     return " If a download was interrupted, fetch it again."
-
-
-def _missing_files(folder: Path, needed: _Needed) -> list[str]:
-    return [path.name for path in needed(folder) if not path.exists()]
-
-
-def _download(name: str, revision: str | None, patterns: list[str], needed: _Needed) -> Path:
-    from huggingface_hub import errors, snapshot_download
-
-    def snapshot(offline: bool) -> Path:
-        return Path(
-            snapshot_download(
-                name,
-                revision=revision,
-                allow_patterns=patterns,
-                ignore_patterns=["*/*"],
-                local_files_only=offline,
-            )
-        )
-
-    try:
-        # A complete copy in the cache starts at once, and with no network.
-        try:
-            if not _missing_files(cached := snapshot(offline=True), needed):
-                return cached
-        except FileNotFoundError:
-            pass
-        logger.info("Downloading %s", name)
-        return snapshot(offline=False)
-    except errors.GatedRepoError as error:
-        raise LaunchError(
-            f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise LaunchError(
-            f"{name} has no revision {revision}. Give a branch, a tag or a commit of it."
-        ) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise LaunchError(
-            f"{name} is neither a folder nor a model on the hub. Check the spelling. If it is "
-            "private, run `hf auth login`."
-        ) from error
-    except Exception as error:  # network errors come from whichever HTTP library the hub uses
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise LaunchError(
-            f"Cannot download {name}: {cause}. Check the name and the network, or give a folder."
-        ) from error

@@ -7,7 +7,7 @@ import msgspec
 from srt.errors import LaunchError
 
 INDEX_FILE = "gguf-index.json"
-INDEX_VERSION = 1  # of the whole folder, whose name it is part of
+TOKENIZER_REFUSAL_FILE = "no-tokenizer.txt"  # why the index has no tokenizer beside it
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 EXACT_TYPES = {"Q4_0": 4, "Q4_1": 4, "Q4_K": 4, "Q8_0": 8}  # whose codes are kept, and their bits

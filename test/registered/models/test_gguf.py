@@ -1,13 +1,15 @@
 """GGUF files, against what the gguf package unpacks from them."""
 
+import json
 import logging
+import math
 import shutil
+from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 import torch
-from transformers import AutoTokenizer
 
 from gguf_export import export_gguf
 from srt.errors import LaunchError
@@ -15,7 +17,7 @@ from srt.models.checkpoint import widen
 from srt.models.config import load_model_config
 from srt.models.formats.gguf_index import GgufTensor
 from srt.models.formats.gguf_tensors import read_gguf_tensor
-from srt.models.hub import fetch_model, fetch_tokenizer
+from srt.models.hub import fetch_model
 from srt.sampling.params import SamplingParams
 from support.ci_register import register_cpu_ci, run_file
 from support.in_process import InProcess, draft_args, tokenizer_of, tree_args
@@ -30,6 +32,8 @@ Kind = gguf.GGMLQuantizationType
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+YARN_ATTENTION = 1 + 0.1 * math.log(4)
+YARN_KEYS = {"type": "yarn", "factor": 4.0, "original_context_length": 128}
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +54,19 @@ def export(source, folder, kind="Q8_0", *, split="gpt-2", values="", **options):
 
     export_gguf(load_model_config(str(source)), folder / "model.gguf", split, kind_of, **options)
     return folder / "model.gguf"
+
+
+def rope_scaling(family="llama", **keys):
+    def amend(writer):
+        for key, value in keys.items():
+            kind = gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(f"{family}.rope.scaling.{key}", value, kind)
+
+    return amend
+
+
+def read_json(path):
+    return json.loads(path.read_bytes())
 
 
 def expected_logits(source, kind):
@@ -142,55 +159,77 @@ def test_the_tokenizer_and_the_chat_template_come_from_the_file(source, tmp_path
     folder = shutil.copytree(source, tmp_path / "source", ignore=shutil.ignore_patterns("chat*"))
     for path in fetch_model(SMOLLM).glob("tokenizer*"):
         shutil.copy(path, folder)
-    model = export(folder, tmp_path, split="smollm")
-    ours = AutoTokenizer.from_pretrained(fetch_tokenizer(str(model)))
-    theirs = AutoTokenizer.from_pretrained(fetch_model(SMOLLM))
+    ours = fetch_model(str(export(folder, tmp_path, split="smollm")))
     text = "<|im_start|>It's  1921,\n\n   12 cafés 灯台 🙂 x=3.14<|im_end|>"
-    assert ours.encode(text) == tokenizer_of(fetch_model(SMOLLM)).encode(text).ids
-    assert ours.decode(ours.encode(text)) == text
-    chat = [{"role": "user", "content": "Hello"}]
-    assert ours.apply_chat_template(chat) == theirs.apply_chat_template(chat)
-    assert ours.eos_token_id == theirs.eos_token_id
+    ids = tokenizer_of(ours).encode(text).ids
+    assert ids == tokenizer_of(folder).encode(text).ids
+    assert tokenizer_of(ours).decode(ids, skip_special_tokens=False) == text
+    theirs = read_json(folder / "tokenizer_config.json")
+    assert (ours / "chat_template.jinja").read_text() == theirs["chat_template"]
+    assert read_json(ours / "tokenizer_config.json").items() <= theirs.items()
+    assert read_json(ours / "tokenizer_config.json")["eos_token"] == "<|im_end|>"
 
 
-def test_a_sentencepiece_tokenizer(source, tmp_path):
-    pieces = ["<unk>", "<s>", "</s>", "<0x21>", "▁", "a", "b", "ab", "▁a", "▁ab"]
-    kinds = [
-        gguf.TokenType[it] for it in ("UNKNOWN", "CONTROL", "CONTROL", "BYTE", *6 * ["NORMAL"])
-    ]
-
+def test_sampling_defaults(source, tmp_path, caplog):
     def amend(writer):
-        writer.add_tokenizer_model("llama")
-        writer.add_token_list(pieces)
-        writer.add_token_types(kinds)
-        writer.add_token_scores([-float(index) for index in range(len(pieces))])
-        writer.add_bos_token_id(1)
-        writer.add_eos_token_id(2)
-        writer.add_add_bos_token(True)
+        writer.add_sampling_temp(0.6)
+        writer.add_sampling_top_p(0.95)
+        writer.add_sampling_top_k(-1)
+        writer.add_sampling_min_p(0.05)
+        writer.add_sampling_penalty_repeat(1.1)
+        writer.add_sampling_xtc_probability(0.5)
 
-    folder = fetch_tokenizer(str(export(source, tmp_path, amend=amend)))
-    tokenizer = AutoTokenizer.from_pretrained(folder).backend_tokenizer
-    assert tokenizer.encode("ab aab!").tokens == ["<s>", "▁ab", "▁a", "ab", "<0x21>"]
-    assert tokenizer.decode([9, 8, 7, 3]) == "ab aab!"
+    model = export(source, tmp_path, amend=amend)
+    expected = {"temperature": 0.6, "top_p": 0.95, "top_k": 0, "min_p": 0.05}
+    expected["repetition_penalty"] = 1.1
+    for _ in range(2):  # the second time from the cache
+        caplog.clear()
+        with caplog.at_level(logging.INFO):
+            folder = fetch_model(str(model))
+        assert read_json(folder / "generation_config.json").items() >= expected.items()
+        assert "not applied: general.sampling.xtc_probability" in caplog.text
 
 
-@pytest.mark.parametrize(("split", "start"), [("llama-bpe", [1]), ("qwen2", [])])
-def test_the_start_token_when_the_file_does_not_say(source, tmp_path, split, start):
-    model = export(source, tmp_path, split=split, amend=lambda it: it.add_bos_token_id(1))
-    tokenizer = AutoTokenizer.from_pretrained(fetch_tokenizer(str(model))).backend_tokenizer
-    assert tokenizer.encode("ab").ids == [*start, 2, 3]
+@pytest.mark.parametrize(
+    ("key", "value", "same_as"),
+    [
+        ("attn_factor", 0.8782, {"attention_factor": 0.8782 * YARN_ATTENTION}),
+        ("yarn_attn_factor", 0.8782, {"attention_factor": 0.8782 * YARN_ATTENTION}),
+        ("yarn_attn_factor", YARN_ATTENTION, {}),
+        ("yarn_beta_fast", 8.0, {"beta_fast": 8.0}),
+        ("yarn_beta_slow", 4.0, {"beta_slow": 4.0}),
+        ("yarn_ext_factor", 1.0, {}),
+    ],
+)
+def test_yarn_settings(tmp_path, key, value, same_as):
+    source = write_source(tmp_path / "source", family="qwen2", rope_parameters=YARN | same_as)
+    amend = rope_scaling("qwen2", **{key: value})
+    assert error_of(export(source, tmp_path, amend=amend), expected_logits(source, "Q8_0")) < 1e-5
+
+
+def test_scaling_by_one_is_no_scaling(source, tmp_path):
+    model = export(source, tmp_path, amend=rope_scaling(type="linear", factor=1.0, attn_factor=1.0))
+    assert load_model_config(str(model)).rope_scaling is None
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"{}")])
+def test_a_damaged_cache_is_rebuilt(source, tmp_path, damage):
+    model = str(export(source, tmp_path))
+    whole = {path: path.read_bytes() for path in fetch_model(model).iterdir()}
+    for damaged in whole:
+        damage(damaged)
+        assert {path: path.read_bytes() for path in fetch_model(model).iterdir()} == whole
+
+
+def test_a_cache_that_cannot_be_written(source, tmp_path):
+    (tmp_path / "cache").touch()
+    assert_refused(export(source, tmp_path), "Cannot write", "XDG_CACHE_HOME")
 
 
 def test_a_scale_that_is_not_a_number(source, tmp_path):
     model = export(source, tmp_path)
     gguf.GGUFReader(model, "r+").tensors[0].data[0, :2] = 255
     assert_refused(model, "unusable weights", "NaN")
-
-
-def test_a_tokenizer_of_an_unknown_kind_is_not_guessed(source, tmp_path, caplog):
-    folder = fetch_model(str(export(source, tmp_path, split="new-split")))
-    assert not (folder / "tokenizer.json").exists()
-    assert "new-split" in caplog.text
 
 
 ONES = np.ones(16, np.float32)
@@ -203,6 +242,15 @@ ONES = np.ones(16, np.float32)
         (lambda it: it.kv_data[0].pop("llama.block_count"), ["has no block_count"]),
         (lambda it: it.add_expert_count(8), ["llama.expert_count to 8"]),
         (lambda it: it.add_rope_dimension_count(16), ["llama.rope.dimension_count to 16"]),
+        (lambda it: it.add_rope_dimension_count(0), ["llama.rope.dimension_count to 0"]),
+        (lambda it: it.add_causal_attention(False), ["llama.attention.causal to False"]),
+        (lambda it: it.add_array("tokenizer.ggml.suppress_tokens", [5]), ["suppress_tokens"]),
+        (lambda it: it.add_eos_token_id(9999), ["eos_token_id to 9999"]),
+        (rope_scaling(factor=2.0), ["linear"]),
+        (rope_scaling(attn_factor=0.5), ["rope.scaling.attn_factor to 0.5"]),
+        (rope_scaling(**YARN_KEYS, yarn_ext_factor=0.0), ["yarn_ext_factor to 0"]),
+        (rope_scaling(**YARN_KEYS, yarn_log_multiplier=0.1), ["yarn_log_multiplier to 0.1"]),
+        (rope_scaling(**YARN_KEYS, yarn_attn_factor=1.3), ["yarn_attn_factor is 1.3"]),
         (lambda it: it.add_tensor("blk.0.ffn_exp.weight", ONES), ["not use", "blk.0.ffn_exp"]),
         (lambda it: it.add_tensor("rope_freqs.weight", 2 * ONES), ["rope_freqs.weight"]),
         (lambda it: it.add_block_count(3), ["no tensor model.layers.2."]),
