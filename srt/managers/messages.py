@@ -148,7 +148,8 @@ class Admission(msgspec.Struct):
 class Assignment(msgspec.Struct):
     """Compute a request's next `num_tokens` tokens that have no KV yet.
 
-    Their KV goes into the first `num_tokens` slots. Any further slots are the worker's to use.
+    Their KV goes into the first `num_tokens` slots. Any further slots are spare: the worker may use
+    them from the first on. Those that it leaves untouched may still hold a cached prefix.
     """
 
     request_id: int
@@ -178,6 +179,7 @@ class Progress(msgspec.Struct):
     draft_origins: list[Origin] = []  # of each proposed draft
     accepted_origins: list[Origin] = []  # of token_ids[:-1]
     is_requests_fault: bool = False  # as in Finish
+    untouched_slots: int = 0  # nothing was written to this many of the last spare slots
     # Only for a request that asked for them.
     logprobs: list[TokenLogprob] = []  # of token_ids
     prompt_logprobs: list[TokenLogprob] = []  # from Admission.first_unscored on

@@ -6,6 +6,7 @@ import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from srt.managers.answer import Answer
@@ -143,7 +144,7 @@ class Scheduler:
             self._end(request, Finish("abort"))
         elif (running := self._running.get(request_id)) and not running.request.answer.finish:
             self._end(running.request, Finish("abort"))
-            if request_id not in self._in_flight:  # else the worker is writing to its slots
+            if not self._in_flight:  # else the worker is writing to its slots, or to the cache's
                 self._release(running)
 
     def flush_cache(self) -> None:
@@ -176,8 +177,17 @@ class Scheduler:
         self._drafter = result.drafter
         are_rounds = [self._running[work.request_id].is_decoding for work in assignments]
         self.tally.start_step(result.times, are_rounds)
-        for assignment, progress in zip(assignments, result.progress, strict=True):
-            self._advance(self._running[assignment.request_id], assignment, progress, result)
+        done = [*zip(assignments, result.progress, strict=True)]
+        still_cached = self._ledger.end_loan(
+            slot for work, it in done for slot in work.slots[: len(work.slots) - it.untouched_slots]
+        )
+        for work, progress in done:
+            owned = [slot for slot in work.slots if slot not in still_cached]
+            self._advance(
+                self._running[work.request_id], replace(work, slots=owned), progress, result
+            )
+        for running in [it for it in self._running.values() if it.request.answer.finish]:
+            self._release(running)
 
     def take_outputs(self) -> list[RequestOutput]:
         outputs, self._outputs = self._outputs, []
@@ -192,7 +202,7 @@ class Scheduler:
             waiting_requests=len(self._waiting),
             free_slots=self._ledger.allocator.num_free,
             cached_slots=self._ledger.cache.num_evictable,
-            used_slots=self._ledger.cache.num_locked + own + in_flight,
+            used_slots=self._ledger.cache.num_locked + own + in_flight - len(self._ledger.lent),
             totals=copy.copy(self.tally.totals),
             waiting_tokens=sum(len(request.token_ids) for request in self._waiting.values()),
             drafter=self._drafter,
@@ -252,18 +262,20 @@ class Scheduler:
         return candidate
 
     def _assign_slots(self, chunks: dict[int, int]) -> list[Assignment]:
-        """Decoding requests come first, and share equally what the chunks leave of the pool."""
-        assignments = []
-        if decoding := self._decoding():
-            share = (self._ledger.num_available - sum(chunks.values())) // len(decoding)
-            count = min(share, 1 + self._info.spare_slots)
-            # Dealt like cards: the slots that are likeliest to be kept then share memory pages.
-            slots = self._ledger.allocate(count * len(decoding))
-            for index, running in enumerate(decoding):
-                assignments.append(Assignment(running.request.id, 1, slots[index :: len(decoding)]))
+        """Decoding requests come first. Those that may draft share what is left of the pool."""
+        ledger, decoding = self._ledger, [running.request for running in self._decoding()]
+        roots = zip(decoding, ledger.allocate(len(decoding)), strict=True)
+        assignments = {request.id: Assignment(request.id, 1, [slot]) for request, slot in roots}
         for request_id, length in chunks.items():
-            assignments.append(Assignment(request_id, length, self._ledger.allocate(length)))
-        return assignments
+            assignments[request_id] = Assignment(request_id, length, ledger.allocate(length))
+        if drafting := [request.id for request in decoding if request.sampling.speculation]:
+            each = min(ledger.num_available // len(drafting), self._info.spare_slots)
+            # Dealt like cards: the slots that are likeliest to be written are then the free ones,
+            # and share memory pages.
+            spare = ledger.lend(each * len(drafting))
+            for index, request_id in enumerate(drafting):
+                assignments[request_id].slots += spare[index :: len(drafting)]
+        return [*assignments.values()]
 
     def _advance(
         self, running: _Running, assignment: Assignment, progress: Progress, step: StepResult
@@ -298,9 +310,7 @@ class Scheduler:
         elif was_open and request.answer.finish:  # it wanted its prompt's logprobs alone
             self._emit(request, [])
 
-        if request.answer.finish:
-            self._release(running)
-        elif not is_round:
+        if not (request.answer.finish or is_round):
             self._ledger.share(running.lease, request.token_ids)
             self._blocked = None
 

@@ -24,6 +24,7 @@ class SlotLedger:
     def __init__(self, num_slots: int, caching: bool) -> None:
         self.allocator = SlotAllocator(num_slots)
         self.cache = RadixCache()
+        self.lent: list[int] = []  # the cache's still, coldest first
         self._caching = caching
         # Evicting slot by slot from the end of a prefix would hand out descending numbers.
         self._least_eviction = num_slots // 256
@@ -37,8 +38,28 @@ class SlotLedger:
             self.allocator.free(self.cache.evict(max(missing, self._least_eviction)))
         return self.allocator.allocate(count)
 
+    def lend(self, count: int) -> list[int]:
+        """Slots that a step may or may not write: free ones, then the cache's coldest.
+
+        Those stay cached for now, and the cache must not change until `end_loan`.
+        """
+        free = self.allocator.allocate(min(count, self.allocator.num_free))
+        self.lent = self.cache.coldest(count - len(free))
+        return free + self.lent
+
+    def end_loan(self, written: Iterable[int]) -> set[int]:
+        """Evicts the lent slots that were written. Returns those that the cache keeps."""
+        lent, self.lent = self.lent, []
+        if not lent or not (spoilt := set(written).intersection(lent)):
+            return set(lent)
+        count = 1 + max(index for index, slot in enumerate(lent) if slot in spoilt)
+        evicted = set(self.cache.evict(max(count, self._least_eviction)))
+        self.allocator.free(evicted.difference(lent))
+        return set(lent) - evicted
+
     def flush(self, salts_in_use: Iterable[str]) -> None:
         """Frees what is cached. What running requests hold is hidden from later ones."""
+        self.end_loan(self.lent)
         self.allocator.free(self.cache.evict(self.cache.num_evictable))
         for salt in salts_in_use:
             self.cache.forget(salt)

@@ -154,6 +154,7 @@ class Worker:
             logprobs=outcome.logprobs,
             prompt_logprobs=outcome.prompt_logprobs,
             tree=tree,
+            untouched_slots=len(job.spare_slots) - job.num_taken,
         )
 
     def _traced(self, request: Request, outcome: Outcome, origins: list[Origin]) -> TracedTree:

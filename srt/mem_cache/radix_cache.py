@@ -85,6 +85,15 @@ class RadixCache:
         self.num_evictable -= len(evicted)
         return evicted
 
+    def coldest(self, count: int) -> list[int]:
+        """At most `count` slots, in the order in which `evict` gives them up."""
+        slots: list[int] = []
+        for node in self._unlocked:
+            if (missing := count - len(slots)) <= 0:
+                break
+            slots += reversed(node.slots[-missing:])
+        return slots
+
     def _descend(self, node: Node, tokens: list[int]) -> tuple[Node, list[int]]:
         """Follows `tokens` as far as they are cached. The caller must lock the node reached."""
         wanted = array("i", tokens)

@@ -67,15 +67,16 @@ class ModelDrafter:
         self._rejections = None
 
     def forget(self, jobs: Sequence[Job]) -> None:
-        """A round begins, in which these jobs' slots come to hold other tokens."""
+        """A round begins, in which these jobs' token slots come to hold other tokens."""
         self.passes = []
-        self._is_current[[slot for it in jobs for slot in it.token_slots + it.spare_slots]] = False
+        self._is_current[[slot for it in jobs for slot in it.token_slots]] = False
 
     def remember(
         self, jobs: Sequence[Job], outcomes: Sequence[Outcome], is_useful: bool = True
     ) -> None:
         """Call before any further pass."""
         for job, outcome in zip(jobs, outcomes, strict=True):
+            self._is_current[job.spare_slots[: job.num_taken]] = False
             job.request.rejected = None
             if self._head and self._head.hindsight and outcome.logits is not None:
                 last_node = outcome.path[-1] if outcome.path else 0

@@ -71,7 +71,13 @@ class Job:
 
     request: Request
     token_slots: list[int]  # one for each token to compute
-    spare_slots: list[int]  # for tree nodes
+    spare_slots: list[int]  # for tree nodes; one that is not taken may hold a cached prefix
+    num_taken: int = 0
+
+    def take_spare_slots(self, count: int) -> list[int]:
+        """The first ones, to be written to."""
+        self.num_taken = max(self.num_taken, count)
+        return self.spare_slots[:count]
 
     @cached_property
     def trunk(self) -> np.ndarray:

@@ -120,8 +120,7 @@ class PlannedTree(Speculation):
         if not any(counts):
             now.is_fruitless = not (now.uses_lookup or now.modelled)
             return None
-        tree, slots = Tree.upload(self._device, trees), round.spare_slots(self._device)
-        return Drafts.of(tree, counts, slots, self._device)
+        return Drafts.of(Tree.upload(self._device, trees), counts, round, self._device)
 
     def _look_up(self, round: Round) -> list[HostTree]:
         limits, now = self._limits, self._now
@@ -142,11 +141,11 @@ class PlannedTree(Speculation):
     def _run_model(self, model: ModelPolicy, round: Round, plan: DraftPlan) -> Tree:
         jobs, device, now = round.drafting, self._device, self._now
         # Where chances can be read for nothing, they decide the depth and each request's share.
-        steps = MOST_STEPS if device.shares_memory else plan.steps
+        steps = MOST_STEPS if device.shares_memory and plan is not PROBE else plan.steps
         steps = min(steps, max(1, *(job.request.tokens_left - 1 for job in jobs)))
         shape = TreeShape(steps, plan.topk, 1 + MOST_DRAFTS).within(round.room)
         guide = LearnedGuide(model.outlooks, model.outlook(jobs), jobs, plan, device)
-        slots, started = round.spare_slots(device), self._clock()
+        slots, started = round.take_spare_slots(shape.draft_slots, device), self._clock()
         tree = model.drafter.propose(jobs, shape, slots, guide)
         now.model_seconds = self._clock() - started
         now.candidates = [tree.indices(), torch.cat(guide.bands, 1)]
@@ -161,7 +160,7 @@ class PlannedTree(Speculation):
         if device.shares_memory:
             chances = tree.best(1 + round.room).chances[:, 1:].tolist()
             _, counts = share_rows(self._planner, chances, now.load, now.model_seconds)
-        return Drafts.of(tree, counts, round.spare_slots(device), device) if any(counts) else None
+        return Drafts.of(tree, counts, round, device) if any(counts) else None
 
     def _learn_costs(self, round: Round, verified: float) -> None:
         now, load, costs = self._now, self._now.load, self._planner.costs

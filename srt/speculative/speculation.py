@@ -34,10 +34,10 @@ class Round:
     def room(self) -> int:
         return min((len(job.spare_slots) for job in self.drafting), default=0)
 
-    def spare_slots(self, device: Device) -> Tensor:
-        """[drafting, room]"""
-        room = self.room
-        return device.upload(np.array([job.spare_slots[:room] for job in self.drafting]))
+    def take_spare_slots(self, count: int, device: Device) -> Tensor:
+        """[drafting, count]"""
+        slots = [job.take_spare_slots(count) for job in self.drafting]
+        return device.upload(np.array(slots, np.int64))
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,10 @@ class Drafts:
     columns: Tensor  # of those nodes, in the flattened tree
 
     @classmethod
-    def of(cls, tree: Tree, counts: Sequence[int], slots: Tensor, device: Device) -> "Drafts":
+    def of(cls, tree: Tree, counts: Sequence[int], round: Round, device: Device) -> "Drafts":
         tree = tree.best(1 + max(counts))
         columns = np.flatnonzero(np.arange(tree.size) <= np.array(counts)[:, None])
-        nodes = tree.rows(slots[:, : tree.size - 1], counts)
+        nodes = tree.rows(round.take_spare_slots(tree.size - 1, device), counts)
         return cls(tree, counts, nodes, device.upload(columns))
 
 
@@ -95,11 +95,11 @@ class FixedTree(Speculation):
         if not (shape := self._shape.within(round.room)).steps:
             return None
         device = self._drafter.runner.device
-        slots = round.spare_slots(device)
+        slots = round.take_spare_slots(shape.draft_slots, device)
         tree = self._drafter.propose(round.drafting, shape, slots, Guide())
         chains = [forced_chain(job.request, shape.nodes - 1) for job in round.drafting]
         tree = merge_chains(tree, chains, device)
-        return Drafts.of(tree, [shape.nodes - 1] * len(round.drafting), slots, device)
+        return Drafts.of(tree, [shape.nodes - 1] * len(round.drafting), round, device)
 
     def finish(self, round: Round, outcomes: Sequence[Outcome], read: list[np.ndarray]) -> None:
         self._drafter.remember(round.answering, outcomes)

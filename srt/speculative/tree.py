@@ -26,9 +26,14 @@ class TreeShape(NamedTuple):
         return self.topk + (self.steps - 1) * self.topk**2 if self.steps else 0
 
     @property
+    def draft_slots(self) -> int:
+        """For the nodes that the draft expands."""
+        return (self.steps - 1) * self.topk
+
+    @property
     def spare_slots(self) -> int:
         """The draft's nodes and the target's take turns in the same slots."""
-        return max(self.nodes - 1, (self.steps - 1) * self.topk)
+        return max(self.nodes - 1, self.draft_slots)
 
     def within(self, spare_slots: int) -> "TreeShape":
         """This shape, cut down to what the slots allow and the nodes can use."""

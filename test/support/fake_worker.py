@@ -38,6 +38,7 @@ class Sequence:
     prompt_length: int
     slots: list
     salt: str
+    speculation: bool
 
 
 class FakeWorker:
@@ -47,6 +48,7 @@ class FakeWorker:
         self.info = info
         self.model = model
         self.accept = accept  # drafts proposed -> drafts accepted
+        self.propose = lambda spare: spare  # spare slots -> drafts proposed
         self.kv = {}
         self.sequences = {}
         self.failing = set()
@@ -63,7 +65,8 @@ class FakeWorker:
             assert new.request_id not in self.sequences
             assert len(new.prefix_slots) < len(new.token_ids)
             self.sequences[new.request_id] = Sequence(
-                new.token_ids, new.prompt_length, new.prefix_slots, new.sampling.cache_salt
+                *(new.token_ids, new.prompt_length, new.prefix_slots),
+                *(new.sampling.cache_salt, new.sampling.speculation),
             )
         self.check_assignments(plan.assignments)
         return StepResult([self.run(assignment) for assignment in plan.assignments], self.times)
@@ -78,10 +81,10 @@ class FakeWorker:
         assert len(set(slots)) == len(slots)
         assert all(1 <= slot <= self.info.num_slots for slot in slots)
         assert self.live_slots().isdisjoint(slots)
-        self.kv.update(dict.fromkeys(slots, "scratch"))
 
-        widths = [len(a.slots) for a in assignments if self.is_decoding(a.request_id)]
-        assert len(widths) == sum(map(self.is_decoding, self.sequences))
+        decoding = [a for a in assignments if self.is_decoding(a.request_id)]
+        assert len(decoding) == sum(map(self.is_decoding, self.sequences))
+        widths = [len(a.slots) for a in decoding if self.sequences[a.request_id].speculation]
         assert len(set(widths)) <= 1
         assert all(1 <= width <= 1 + self.info.spare_slots for width in widths)
         chunks = [a for a in assignments if not self.is_decoding(a.request_id)]
@@ -91,6 +94,7 @@ class FakeWorker:
 
     def run(self, assignment):
         if assignment.request_id in self.failing:
+            self.kv.update(dict.fromkeys(assignment.slots, "scratch"))
             return Progress(assignment.request_id, [], [], error="the logits are not finite")
         sequence = self.sequences[assignment.request_id]
         tokens, start = sequence.tokens, len(sequence.slots)
@@ -101,6 +105,9 @@ class FakeWorker:
         assert end == len(tokens) or self.info.chunked_prefill_size > 0
 
         kept, spare = assignment.slots[: end - start], assignment.slots[end - start :]
+        spare = spare[: self.propose(len(spare))]
+        untouched = len(assignment.slots) - len(kept) - len(spare)
+        self.kv.update(dict.fromkeys(spare, "scratch"))
         new_tokens = []
         if end == len(tokens):
             accepted = self.accept(len(spare))
@@ -119,6 +126,7 @@ class FakeWorker:
             draft_depths=list(range(1, len(spare) + 1)),
             draft_origins=origins,
             accepted_origins=origins[: len(new_tokens[1:])],
+            untouched_slots=untouched,
         )
 
 

@@ -62,7 +62,7 @@ class Simulator(RuleBasedStateMachine):
         self.open = []  # oldest first
         self.aborted = set()
         self.stems = [[*b"abba" * 6]]
-        self.accepts = itertools.repeat(0)
+        self.accepts = self.proposals = itertools.repeat(0)
         self.steps = 0
         self.result = None  # of the step in flight
         self.unusable = set()  # slots that a flush or a failure has put out of the cache's reach
@@ -79,6 +79,7 @@ class Simulator(RuleBasedStateMachine):
         self.rig = Rig(TOKENIZER, num_slots=num_slots, chunk=chunk, spare=spare, **flags)
         self.scheduler, self.num_slots = self.rig.scheduler, num_slots
         self.worker = ScoringWorker(self.rig.info, lambda most: min(next(self.accepts), most))
+        self.worker.propose = lambda most: min(next(self.proposals), most)
 
     @precondition(lambda self: len(self.open) < 7)  # more would only lengthen the queue
     @rule(
@@ -141,9 +142,10 @@ class Simulator(RuleBasedStateMachine):
     @rule(
         halves=st.sampled_from([2, 1, 3, 4, 8, 21]),
         accepts=st.lists(st.integers(0, 15), min_size=1, max_size=4),
+        proposals=st.lists(st.sampled_from([15, 0, 1, 3]), min_size=1, max_size=3),
     )
-    def advance(self, halves, accepts):
-        self.accepts = itertools.cycle(accepts)
+    def advance(self, halves, accepts, proposals):
+        self.accepts, self.proposals = itertools.cycle(accepts), itertools.cycle(proposals)
         for _ in range(halves):
             self._half_step()
 
@@ -198,21 +200,27 @@ class Simulator(RuleBasedStateMachine):
 
     def _run(self, plan):
         assigned = {slot for work in plan.assignments for slot in work.slots}
+        lent = assigned.intersection(self.scheduler._ledger.lent)
         for new in plan.admissions:
             assert self.unusable.isdisjoint(new.prefix_slots), "dropped KV was reused"
             self.seen["cache hit"] += bool(new.prefix_slots)
-        self.unusable -= assigned
+        self.unusable -= assigned - lent
         # The oldest request gains a token in every step, and none has more than the pool.
         self.steps += 1
         assert self.steps <= 2 * self.num_slots * len(self.expected), "a request never ends"
         self.seen["retraction"] += len(plan.retracted)
+        before = {slot: self.worker.kv[slot] for slot in lent}
         self.result = self.worker.step(msgspec.convert(msgspec.to_builtins(plan), StepPlan))
 
         admitted = sorted(self.worker.sequences)
         assert admitted == self.open[: len(admitted)], "a request was overtaken"
         working = {work.request_id for work in plan.assignments}
         assert working >= set(self.open[:1]), "the oldest request got no work"
-        in_use = self.worker.live_slots() | assigned
+        written = {slot for slot in lent if self.worker.kv[slot] is not before[slot]}
+        self.unusable -= written
+        self.seen["drafts in cached slots"] += bool(written)
+        self.seen["cached slots left alone"] += bool(lent - written)
+        in_use = (self.worker.live_slots() | assigned) - lent
         assert self.scheduler.status().used_slots == len(in_use), "the worker has other slots"
 
     def _collect(self):

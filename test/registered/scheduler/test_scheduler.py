@@ -113,6 +113,20 @@ def test_the_cache_gives_way_to_spare_slots():
     assert work(rig.step()) == {request: (1, 9)}
 
 
+@pytest.mark.parametrize(("drafts", "kept"), [(0, 50), (2, 46), (8, 34)])
+def test_the_cache_loses_only_the_spare_slots_that_are_written(drafts, kept):
+    rig = Rig(TOKENIZER, num_slots=65, spare=8, accept=lambda proposed: 0)
+    rig.worker.propose = lambda spare: min(spare, drafts)
+    rig.add(prompt(50), max_new_tokens=1)
+    rig.run()
+    for seed, speculation in enumerate([True, False, True], 1):
+        rig.add(prompt(2, seed), max_new_tokens=4, speculation=speculation)
+    assert [width for _, width in work(rig.run()[-2]).values()] == [9, 1, 9]
+    again = rig.add([*prompt(50), 0], max_new_tokens=1)
+    rig.run()
+    assert rig.last(again).counts.cached_tokens == kept
+
+
 @pytest.mark.parametrize("chunk", [64, -1])
 def test_what_fits_a_small_pool_finishes_and_what_cannot_is_refused(chunk):
     rig = Rig(TOKENIZER, num_slots=256, chunk=chunk, spare=15, accept=lambda n: min(n, 2))

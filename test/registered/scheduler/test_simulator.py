@@ -20,6 +20,7 @@ register_cpu_ci(est_time=20, suite="base-a-test-cpu")
 EXAMPLES = int(os.environ.get("ALULA_SIMULATIONS", 150))
 SITUATIONS = {
     *("cache hit", "eviction", "retraction"),
+    *("drafts in cached slots", "cached slots left alone"),
     *(f"abort {stage}" for stage in STAGES),
     *(f"end by {reason}" for reason in ("stop", "length", "abort", "error")),
 }
@@ -40,6 +41,10 @@ def rejected_drafts_keep_their_slots(settle, ledger, lease, assigned, kept):
 
 def a_tree_is_taken_for_a_chain(settle, ledger, lease, assigned, kept):
     settle(ledger, lease, assigned, assigned[: len(kept)])
+
+
+def a_loan_is_taken_from_the_start_of_a_prefix(coldest, cache, count):
+    return coldest(cache, count)[::-1]
 
 
 def salts_share_a_tree(acquire, cache, tokens, salt):
@@ -95,6 +100,7 @@ def an_ending_is_reported_twice(end, scheduler, request, finish):
 BUGS = {
     rejected_drafts_keep_their_slots: (SlotLedger, "settle"),
     a_tree_is_taken_for_a_chain: (SlotLedger, "settle"),
+    a_loan_is_taken_from_the_start_of_a_prefix: (RadixCache, "coldest"),
     salts_share_a_tree: (RadixCache, "acquire"),
     duplicates_are_not_freed: (RadixCache, "release"),
     a_prefix_stays_locked: (RadixCache, "_unlock"),

@@ -65,7 +65,9 @@ class Machine:
             settings["speculative_algorithm"] = "NGRAM"
         elif draft:
             settings |= draft_args(self._models[draft])
-        return InProcess(self._models["target"], dtype="float32", max_total_tokens=8192, **settings)
+        return InProcess(
+            self._models["target"], dtype="float32", **{"max_total_tokens": 8192} | settings
+        )
 
     def run(self, engine, requests):
         """The seconds taken, and the texts."""
@@ -209,6 +211,32 @@ def test_a_long_match_spares_the_draft_its_passes(machine):
     assert texts == [text]
     assert seconds < 120 / 7
     assert len(machine.rows("draft")) < len(machine.rows("target"))
+
+
+@pytest.mark.parametrize(
+    ("draft", "settings", "sampling"),
+    [("good", {}, {}), ("ngram", {}, {}), ("good", tree_args(4, 4, 16), {"speculation": False})],
+)
+def test_idle_speculation_costs_no_cache_hit(machine, draft, settings, sampling):
+    kept, crowd = requests(1, answer=1, prompt=300), requests(48, answer=20, seed=1, **sampling)
+    engine = machine.start(draft, max_total_tokens=300 + 48 * 26, **settings)
+    machine.run(engine, kept)
+    assert not any(it.counts.proposed_drafts for it in engine.generate(*crowd))
+    assert engine.generate(*kept)[0].counts.cached_tokens == 299
+
+
+def test_a_pool_full_of_cold_cache_costs_no_draft(machine):
+    filler, work = requests(4, answer=1, prompt=100, seed=1), requests(1, answer=150)
+    results = []
+    for pool in 400, 8192:
+        engine = machine.start("good", max_total_tokens=pool)
+        machine.run(engine, filler)
+        assert engine.scheduler.status().free_slots == pool - 400
+        texts, passes = machine.run(engine, work)[1], machine.rows("target")
+        # The filler comes again, to read what the drafts have left of its KV.
+        results.append((texts, passes, machine.run(engine, filler)[1]))
+    assert results[0] == results[1]
+    assert len(passes) < 150 / 2
 
 
 def test_a_request_can_turn_speculation_off(machine):
