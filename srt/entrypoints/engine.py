@@ -16,6 +16,7 @@ from tqdm import tqdm
 from srt.entrypoints import server_state
 from srt.entrypoints.engine_thread import EngineThread
 from srt.entrypoints.fields import parse_body
+from srt.entrypoints.hints import take_hints
 from srt.entrypoints.native_replies import Answers
 from srt.entrypoints.native_requests import submit_conversations, submit_generate
 from srt.entrypoints.responses import GenerationFailed, Json, check_finish
@@ -23,13 +24,14 @@ from srt.errors import LaunchError, RequestError
 from srt.flag_values import MAX_COUNT, flag_names
 from srt.flags import parse_options
 from srt.logs import configure_logging
+from srt.managers.sampling_options import Hints
 from srt.managers.tokenizer_manager import EngineStopped, TokenizerManager
 from srt.server_args import ServerArgs
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_Submit = Callable[[TokenizerManager, Json], Coroutine[Any, Any, Answers]]
+_Submit = Callable[[TokenizerManager, Json, Hints], Coroutine[Any, Any, Answers]]
 
 _SERVER_FIELDS = (
     *("host", "port", "api_key", "enable_metrics", "shutdown_timeout"),
@@ -188,7 +190,8 @@ def _to_json(body: Json) -> bytes:
 
 async def _submit_json(submit: _Submit, manager: TokenizerManager, data: bytes) -> Answers:
     manager.check_running()
-    answers = await submit(manager, parse_body(data))
+    given = parse_body(data)
+    answers = await submit(manager, given, await take_hints(given, manager))
     try:
         await asyncio.sleep(0)  # takes a cancellation that came during the work above
     except asyncio.CancelledError:

@@ -11,12 +11,11 @@ from msgspec import Meta
 from msgspec.structs import asdict, replace
 
 from srt.entrypoints.fields import MAX_CHOICES, Neutral, parse_fields
-from srt.entrypoints.hints import take_hints
 from srt.entrypoints.native_replies import Answers
 from srt.entrypoints.openai_chat import chat_defaults, plan_chat
 from srt.entrypoints.responses import Json
 from srt.errors import RequestError
-from srt.managers.sampling_options import FieldNames, SamplingOptions
+from srt.managers.sampling_options import FieldNames, Hints, SamplingOptions
 from srt.managers.tokenizer_manager import TokenizerManager
 from srt.sampling.grammar import GrammarKind
 from srt.sampling.params import LogprobOptions, SamplingParams
@@ -95,11 +94,11 @@ class _Sampling:
 async def submit_generate(
     manager: TokenizerManager,
     given: Json,
+    hints: Hints,
     max_answers: int | None = None,
     defaults: SamplingParams | None = None,
 ) -> Answers:
     """Queues every answer, or raises and leaves none."""
-    hints = await take_hints(given, manager)
     body = parse_fields(given, GenerateBody, _NEUTRAL_BODY)
     field, given_prompts = _given_prompts(body)
     batch = _Batch(given_prompts)
@@ -125,7 +124,9 @@ async def submit_generate(
         )
     ]
     manager.check_room(len(resolved), field)  # others may have come while this was tokenized
-    generations = [manager.queue(*answer, rid or uuid.uuid4().hex) for rid, answer in resolved]
+    generations = [
+        manager.queue(*answer, rid or uuid.uuid4().hex, hints.owner) for rid, answer in resolved
+    ]
     return Answers(
         manager,
         generations,
@@ -136,7 +137,7 @@ async def submit_generate(
     )
 
 
-async def submit_conversations(manager: TokenizerManager, given: Json) -> Answers:
+async def submit_conversations(manager: TokenizerManager, given: Json, hints: Hints) -> Answers:
     """The same, with `messages` in place of `text`, and with the defaults of chat."""
     fields = {name: given.pop(name, None) for name in ChatPrompt.__struct_fields__}
     messages = fields["messages"]
@@ -149,7 +150,7 @@ async def submit_conversations(manager: TokenizerManager, given: Json) -> Answer
         raise RequestError("messages", "cannot be used with text or input_ids")
     given["input_ids"] = prompts if is_list else prompts[0]
     defaults = chat_defaults(manager, bool(fields["continue_final_message"]))
-    return await submit_generate(manager, given, defaults=defaults)
+    return await submit_generate(manager, given, hints, defaults=defaults)
 
 
 async def encode_conversation(manager: TokenizerManager, chat: ChatPrompt) -> list[int]:

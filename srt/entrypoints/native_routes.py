@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from srt.entrypoints import server_state
 from srt.entrypoints.fields import MAX_ANSWERS, parse_fields, read_body
+from srt.entrypoints.hints import take_hints
 from srt.entrypoints.native_requests import Rid, submit_generate
 from srt.entrypoints.responses import ABORT_REQUESTED, GenerationResponse, json_response
 from srt.errors import RequestError
@@ -34,7 +35,8 @@ def native_routes(manager: TokenizerManager) -> APIRouter:
     @router.put("/generate")
     async def generate(request: Request) -> Response:
         given = await read_body(request)
-        answers = await submit_generate(manager, given, MAX_ANSWERS)
+        hints = await take_hints(given, manager)
+        answers = await submit_generate(manager, given, hints, MAX_ANSWERS)
         content = answers.events() if answers.is_streamed else answers.whole
         return GenerationResponse(manager, answers.generations, content)
 

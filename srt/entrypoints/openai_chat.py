@@ -11,7 +11,6 @@ from srt.chat.grammars import Calling, ReplyGrammar
 from srt.chat.reply import ReplyParser
 from srt.chat.template import Chat, ChatTemplate
 from srt.entrypoints.fields import check_depth, parse_fields
-from srt.entrypoints.hints import take_hints
 from srt.entrypoints.openai_chat_choice import ChatChoice
 from srt.entrypoints.openai_constraints import (
     Structure,
@@ -23,7 +22,7 @@ from srt.entrypoints.openai_reply import Reply
 from srt.entrypoints.openai_requests import NEUTRAL_CHAT, ChatRequest
 from srt.errors import RequestError
 from srt.managers.prompts import PromptEncoder
-from srt.managers.sampling_options import FieldNames
+from srt.managers.sampling_options import FieldNames, Hints
 from srt.managers.tokenizer_manager import TokenizerManager
 from srt.sampling.params import LogprobOptions, SamplingParams
 
@@ -42,8 +41,7 @@ async def plan_chat(manager: TokenizerManager, given: dict[str, Any]) -> ChatPla
     return await asyncio.to_thread(_plan, manager, given)
 
 
-async def submit_chat(manager: TokenizerManager, given: dict[str, Any]) -> Reply:
-    hints = await take_hints(given, manager)
+async def submit_chat(manager: TokenizerManager, given: dict[str, Any], hints: Hints) -> Reply:
     manager.check_room(1)
     plan = await plan_chat(manager, given)
     body, encoder = plan.body, manager.model.encoder

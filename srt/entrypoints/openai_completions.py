@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from srt.entrypoints.fields import parse_fields
-from srt.entrypoints.hints import take_hints
 from srt.entrypoints.openai_constraints import Structure, read_structure
 from srt.entrypoints.openai_logprobs import text_logprobs, token_offsets
 from srt.entrypoints.openai_reply import Choice, Reply
@@ -14,7 +13,7 @@ from srt.entrypoints.responses import Json
 from srt.errors import RequestError
 from srt.managers.generation import Generation, Update
 from srt.managers.prompts import PromptEncoder
-from srt.managers.sampling_options import FieldNames
+from srt.managers.sampling_options import FieldNames, Hints
 from srt.managers.tokenizer_manager import TokenizerManager
 from srt.sampling.params import LogprobOptions, SamplingParams
 
@@ -23,8 +22,9 @@ _DEFAULTS = SamplingParams(max_new_tokens=16)
 _MAX_PROMPT_LOGPROBS = 2**21
 
 
-async def submit_completion(manager: TokenizerManager, given: dict[str, Any]) -> Reply:
-    hints = await take_hints(given, manager)
+async def submit_completion(
+    manager: TokenizerManager, given: dict[str, Any], hints: Hints
+) -> Reply:
     body, prompts, structure = await asyncio.to_thread(_read, given)
     manager.check_room(len(prompts) * body.n, "prompt" if len(prompts) > 1 else "n")
     prompt_ids = [

@@ -5,6 +5,7 @@ import time
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from srt.entrypoints.fields import read_body
+from srt.entrypoints.hints import take_hints
 from srt.entrypoints.openai_chat import submit_chat
 from srt.entrypoints.openai_completions import submit_completion
 from srt.entrypoints.openai_reply import Reply
@@ -38,10 +39,12 @@ def openai_routes(manager: TokenizerManager) -> APIRouter:
 
     @router.post("/completions")
     async def completions(request: Request) -> Response:
-        return respond(await submit_completion(manager, await read_body(request)))
+        given = await read_body(request)
+        return respond(await submit_completion(manager, given, await take_hints(given, manager)))
 
     @router.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return respond(await submit_chat(manager, await read_body(request)))
+        given = await read_body(request)
+        return respond(await submit_chat(manager, given, await take_hints(given, manager)))
 
     return router

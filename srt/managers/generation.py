@@ -21,10 +21,11 @@ class Generation:
     """Outputs pile up here, so a slow reader gets larger pieces and holds nobody up."""
 
     def __init__(
-        self, request_id: int, prompt_tokens: int, has_prediction: bool, rid: str | None = None
+        self, request_id: int, prompt_tokens: int, has_prediction: bool, rid: str | None, owner: str
     ) -> None:
         self.request_id = request_id
         self.rid = rid  # the id in its reply
+        self.owner = owner
         self.prompt_tokens = prompt_tokens
         self.has_prediction = has_prediction
         self.started = self.updated = time.monotonic()

@@ -54,12 +54,13 @@ class SamplingOptions(CommonOptions, kw_only=True):
 
 @dataclass(frozen=True)
 class Hints:
-    """The part of SamplingParams that leaves the text as it is."""
+    """The part of a request that leaves the text as it is."""
 
     speculation: bool = True
     cache_salt: str = ""
     prediction_ids: tuple[int, ...] = ()
     trace: bool = False
+    owner: str = ""  # who may abort it
 
 
 @dataclass(frozen=True)

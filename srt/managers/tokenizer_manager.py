@@ -185,7 +185,9 @@ class TokenizerManager:
     ) -> list[Generation]:
         """Queue `n` answers to each prompt in turn, or none. `grammar`: from `compile_grammar`."""
         resolved = self.resolve_all(prompts, options, defaults, names, hints, n, grammar, logprobs)
-        return [self.queue(prompt_ids, sampling, rid) for prompt_ids, sampling in resolved]
+        return [
+            self.queue(prompt_ids, sampling, rid, hints.owner) for prompt_ids, sampling in resolved
+        ]
 
     def resolve_all(
         self,
@@ -222,10 +224,10 @@ class TokenizerManager:
             self._mailbox.send("scheduler", AbortRequest(generation.request_id))
             self._end(generation, Finish("abort", message=reason))
 
-    def abort_all(self, reason: str, rid: str | None = None) -> None:
-        """With `rid`, only the generations that were submitted with exactly that one."""
+    def abort_all(self, reason: str, rid: str | None = None, owner: str | None = None) -> None:
+        """With `rid` or `owner`, only the generations that were submitted with exactly those."""
         for generation in list(self._generations.values()):
-            if rid is None or generation.rid == rid:
+            if rid in (None, generation.rid) and owner in (None, generation.owner):
                 self.abort(generation, reason)
 
     @property
@@ -260,10 +262,14 @@ class TokenizerManager:
                 "--max-queued-requests."
             )
 
-    def queue(self, prompt_ids: list[int], sampling: SamplingParams, rid: str | None) -> Generation:
+    def queue(
+        self, prompt_ids: list[int], sampling: SamplingParams, rid: str | None, owner: str
+    ) -> Generation:
         request_id = next(self._request_ids)
         self._mailbox.send("scheduler", GenerateRequest(request_id, prompt_ids, sampling))
-        generation = Generation(request_id, len(prompt_ids), bool(sampling.prediction_ids), rid)
+        generation = Generation(
+            request_id, len(prompt_ids), bool(sampling.prediction_ids), rid, owner
+        )
         self._generations[request_id] = generation
         return generation
 
