@@ -1,16 +1,18 @@
 """Serves an ASGI app on a claimed port, until a signal comes or the work behind it ends."""
 
 import asyncio
+import functools
 import logging
 import signal
 import socket
 from collections.abc import Callable, Coroutine
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from srt.entrypoints.connections import Connection, ConnectionPool, LimitRequests, connection_limit
 from srt.entrypoints.port import open_port
 
 logger = logging.getLogger(__name__)
@@ -27,10 +29,12 @@ class AppServer(uvicorn.Server):
         end_requests: Callable[[], object],
     ) -> None:
         """end_requests: called once open requests have had their time to finish"""
-        config = uvicorn.Config(
-            app, log_config=None, lifespan="off", ws="none", proxy_headers=False
+        self._pool = ConnectionPool(connection_limit())
+        self._tending: list[asyncio.Task[NoReturn]] = []
+        app = LimitRequests(app, self._pool.max_requests)
+        super().__init__(
+            uvicorn.Config(app, log_config=None, lifespan="off", ws="none", proxy_headers=False)
         )
-        super().__init__(config)
         self._listener = listener
         self._shutdown_timeout = shutdown_timeout
         self._end_requests = end_requests
@@ -50,8 +54,21 @@ class AppServer(uvicorn.Server):
             raise error
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
+        await super().startup([])  # the pool accepts in its place
+        connection = functools.partial(
+            Connection, self._pool, config=self.config, server_state=self.server_state, app_state={}
+        )
+        self._tending += [
+            asyncio.create_task(self._pool.accept(self._listener, connection)),
+            asyncio.create_task(self._pool.time_out()),
+        ]
         logger.info("Ready at %s", self._url)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for task in self._tending:
+            task.cancel()
+        await asyncio.wait(self._tending)
+        await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's handler, this does not raise the signal again afterwards."""
@@ -68,5 +85,5 @@ class AppServer(uvicorn.Server):
         self._loop.call_later(seconds + _GRACE_SECONDS, self._drop_connections)
 
     def _drop_connections(self) -> None:
-        for connection in list(self.server_state.connections):
+        for connection in list(self._pool.connections):
             connection.transport.abort()

@@ -31,7 +31,7 @@ def open_port(listener: socket.socket) -> str:
     # Connections inherit this, so that the next server can bind while they close.
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
-        listener.listen()
+        listener.listen(socket.SOMAXCONN)
     except OSError as error:
         raise LaunchError(f"Cannot listen on {host} port {port}: {error}.") from error
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

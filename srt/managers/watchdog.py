@@ -81,7 +81,7 @@ async def raise_on_stop(name: str, pid: int) -> NoReturn:
 
 def is_stopped(pid: int) -> bool:
     """By a signal. A debugger's hold does not count."""
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(psutil.Error, OSError):
         return psutil.Process(pid).status() == psutil.STATUS_STOPPED
     return False
 
