@@ -1,5 +1,6 @@
 """Reads `--config`: a YAML file with a flag on each line."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -24,23 +25,28 @@ def read_config(path: Path) -> list[tuple[str, Any, str]]:
         entries: dict[str, tuple[str, Any, str]] = {}
         for key, value in root.value:
             place = f"{path}, line {key.start_mark.line + 1}"
-            name = str(key.value).removeprefix("--").replace("_", "-")
+            if not isinstance(key, yaml.ScalarNode):
+                raise LaunchError(f"{place}: a flag's name must come first.")
+            name = key.value.removeprefix("--").replace("_", "-")
             if name in entries:
                 raise LaunchError(f"{place}: {name} is given twice.")
-            if name == "api-key" and value.value == "":  # a template's variable was not set
-                raise LaunchError(f"{place}: api-key is empty. Give a key, or remove the line.")
             entries[name] = (name, _value(loader, value), place)
         return list(entries.values())
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise LaunchError(f"{path}{line}: not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        cause = str(error).partition("\n")[0]
-        raise LaunchError(f"{path}: not valid YAML: {cause}.") from None
+        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = re.sub(r""",? but (found|got) .*| (?!'.')['"].*""", "", str(error.problem))
+        raise LaunchError(f"{path}{where}: not valid YAML: {problem}.") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise LaunchError(f"{path}, line {line}: not valid YAML: {error.reason}.") from None
+    except (ValueError, LookupError, RecursionError):  # a value that does not fit its tag
+        raise LaunchError(f"{path}: not valid YAML: a value cannot be read.") from None
 
 
 def _value(loader: yaml.SafeLoader, node: yaml.Node) -> Any:
     """A scalar stays as it was typed: to YAML, the revision 0123 is 83 and the name `no` false."""
     if isinstance(node, yaml.ScalarNode):
         return None if node.tag == _NULL_TAG else node.value
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(loader, item) for item in node.value]
     return loader.construct_object(node, deep=True)

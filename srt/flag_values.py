@@ -39,7 +39,9 @@ def quantization(*extra: str) -> dict[str, Any]:
     return choice(*LOW_BIT_TYPES, *formats, *extra, aliases=aliases)
 
 
-def checked(kind: type, is_valid: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
+def checked(
+    kind: Callable[[str], Any], is_valid: Callable[[Any], bool], wanted: str
+) -> Callable[[str], Any]:
     def parse(text: str) -> Any:
         try:
             if is_valid(value := kind(text)):

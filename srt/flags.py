@@ -1,12 +1,14 @@
 """Turns a command line into checked ServerArgs. Nothing heavy is imported, so errors are quick."""
 
 import argparse
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, MutableMapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn
 
 import msgspec
 
+from srt.access_flags import LIST_FIELDS, SPELT_IN_FULL, add_access_flags, take_key_variables
 from srt.config_file import read_config
 from srt.distributed.topology import check_topology
 from srt.errors import LaunchError
@@ -19,7 +21,7 @@ from srt.ignored_flags import (
     warn_of_ignored_flags,
 )
 from srt.layers.attention import BACKENDS
-from srt.options import option_words
+from srt.options import flag_in, option_words
 from srt.server_args import LOW_BIT_TYPES, ServerArgs
 from srt.speculative_flags import add_speculative_flags, resolve_speculative_flags
 
@@ -45,20 +47,24 @@ _FIXED_FLAGS: dict[tuple[str, ...], float | str] = {
 # SGLang's switches that ask for what we always do.
 _ALWAYS_ON_FLAGS = ("--disable-overlap-schedule", "--enable-cache-report")
 
+_Parsers = tuple[argparse.ArgumentParser, argparse.ArgumentParser]  # of our flags, of ignored ones
 
-def parse_flags(argv: list[str]) -> ServerArgs:
-    parser, ignored_parser = parsers = _parser(), _ignored_parser()
-    argv = _with_config(argv, parsers)
-    refuse_foreign_flags(argv)
-    ignored, argv = ignored_parser.parse_known_args(argv)
-    namespace, unknown = parser.parse_known_args(argv)
-    if unknown:
-        names = [word.partition("=")[0] for word in unknown if word.startswith("--")]
-        raise LaunchError(f"Not supported: {' '.join(names or unknown)}. --help lists the flags.")
-    given = vars(namespace)
+
+def parse_flags(argv: list[str], environment: MutableMapping[str, str] | None = None) -> ServerArgs:
+    """environment: gives the keys that no flag does, and loses them"""
+    parsers = _parser(), _ignored_parser()
+    finder = _Parser(add_help=False)
+    finder.add_argument("--config", type=Path, action="append", default=[])
+    # Each source replaces what the earlier ones gave, lists too.
+    given = _parse(take_key_variables(environment or {}), parsers)
+    for path in finder.parse_known_args(argv)[0].config:
+        given |= _parse_config(path, parsers)
+    given |= _parse(argv, parsers)
     if not given.get("model_path"):
         raise LaunchError("--model-path is required: a model's folder, or its hub name.")
-    warn_of_ignored_flags(vars(ignored))
+    ignored = {action.dest for action in parsers[1]._actions}
+    warn_of_ignored_flags({name: given.pop(name) for name in list(given) if name in ignored})
+    given |= {name: tuple(given[name]) for name in LIST_FIELDS if name in given}
     drop_ignored_values(given)
     _resolve_low_bit(given)
     _resolve_graph_flags(given)
@@ -74,28 +80,51 @@ def parse_options(options: Mapping[str, Any]) -> ServerArgs:
     return parse_flags([word for item in options.items() for word in option_words(*item, parsers)])
 
 
-def _with_config(argv: list[str], parsers: tuple[argparse.ArgumentParser, ...]) -> list[str]:
-    """Puts the files' flags first, so that the command line wins."""
-    finder = _Parser(add_help=False)
-    finder.add_argument("--config", type=Path, action="append", default=[])
-    found, argv = finder.parse_known_args(argv)
-    words = []
-    for path in found.config:
-        for name, value, place in read_config(path):
-            try:
-                if name == "config":
-                    raise LaunchError("one config file cannot name another.")
-                entry = option_words(name, value, parsers)
-                parsers[0].parse_known_args(entry)  # to tell a bad value's line
-            except LaunchError as error:
-                raise LaunchError(f"{place}: {error}") from error
-            words += entry
-    return words + argv
+def _parse_config(path: Path, parsers: _Parsers) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    for name, value, place in read_config(path):
+        try:
+            if name == "config":
+                raise LaunchError("one config file cannot name another.")
+            given |= _parse(option_words(name, value, parsers), parsers)
+        except LaunchError as error:
+            raise LaunchError(f"{place}: {error}") from error
+    return given
+
+
+def _parse(words: list[str], parsers: _Parsers) -> dict[str, Any]:
+    parser, ignored_parser = parsers
+    refuse_foreign_flags(words)
+    # First, or a stray word after an ignored flag would join the list of keys before that flag.
+    access_parser = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
+    add_access_flags(access_parser)
+    given, rest = argparse.Namespace(), words
+    for each in (access_parser, ignored_parser, parser):
+        given, rest = each.parse_known_args(rest, given)
+    if rest:
+        raise LaunchError(f"Not supported: {_unknown(rest, words)}. --help lists the flags.")
+    return vars(given)
+
+
+def _unknown(rest: list[str], words: list[str]) -> str:
+    """Names what was not understood, but for anything that may be a key."""
+    if names := [flag_in(word) for word in rest if word.startswith("--")]:
+        return " ".join(names)
+    if any(re.match("-.*key|--a[dp]", word, re.IGNORECASE) for word in words):
+        return "a word that belongs to no flag, and is not shown since it may be a key"
+    return " ".join(rest)
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        # argparse quotes a value that it cannot place, which may be a key.
+        message = re.sub(r"(?s)=.*(?= could match )|(?<=ignored explicit argument) .*", "", message)
         raise LaunchError(message.removeprefix("argument "))
+
+    def _get_option_tuples(self, option_string: str) -> list[Any]:
+        """The flags of which this is a prefix."""
+        matches = super()._get_option_tuples(option_string)
+        return [match for match in matches if match[1] not in SPELT_IN_FULL]
 
 
 def _ignored_parser() -> _Parser:
@@ -130,7 +159,7 @@ def _parser() -> _Parser:
     add("--load-format", **choice("auto", "safetensors", "gguf"), help="default: by the files")
 
     add = parser.add_argument_group("server").add_argument
-    add("--host", help="default: 127.0.0.1")
+    add("--host", type=_host, help="default: 127.0.0.1")
     add("--port", type=integer(0, 65535), help="default: 30000; 0 takes a free one")
     add("--served-model-name", metavar="NAME", help="default: the model path")
     add("--log-level", **choice("debug", "info", "warning", "error", "critical"))
@@ -138,14 +167,10 @@ def _parser() -> _Parser:
     add("--stream-interval", **COUNT, help="fewest tokens in a streamed chunk; default: 1")
     add("--incremental-streaming-output", action="store_true", help="/generate streams deltas")
     add("--sampling-defaults", **choice("model", "openai"), help="for chat; default: model")
-    add(
-        "--api-key",
-        type=lambda text: (_api_key(text),),
-        metavar="KEY",
-        help="clients must send `Authorization: Bearer KEY`",
-    )
     add("--watchdog-timeout", type=_seconds, metavar="SECONDS", help="for a step; default: 300")
     add("--shutdown-timeout", type=_delay, metavar="SECONDS", help="after SIGTERM; default: 25")
+
+    add_access_flags(parser)
 
     add = parser.add_argument_group("chat").add_argument
     add("--chat-template", metavar="FILE", help="default: the tokenizer's")
@@ -201,13 +226,8 @@ _fraction = checked(float, lambda value: 0 < value <= 1, "a number above 0 and a
 _seconds = checked(float, lambda value: 0 < value <= MAX_COUNT, "a number of seconds above 0")
 _delay = checked(float, lambda value: 0 <= value <= MAX_COUNT, "a number of seconds")
 _chunk_size = checked(int, lambda size: size == -1 or 0 < size <= MAX_COUNT, "a size, or -1")
-
-
-def _api_key(text: str) -> str:
-    """An empty key is usually an unset variable, and must not leave the server open."""
-    if not text or not all("!" <= character <= "~" for character in text):
-        raise argparse.ArgumentTypeError("give one or more ASCII characters, with no spaces.")
-    return text
+# To a socket, an empty host is every interface.
+_host = checked(str, lambda host: bool(host.strip()), "an address or a name; 0.0.0.0 is all")
 
 
 def _resolve_low_bit(given: dict[str, Any]) -> None:

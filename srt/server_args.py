@@ -34,6 +34,10 @@ class ServerArgs(msgspec.Struct, frozen=True, kw_only=True):
 
     api_key: tuple[str, ...] = ()
     admin_api_key: str | None = None
+    allowed_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
+    trusted_proxies: tuple[str, ...] = ()  # networks
+    enable_cache_sharing: bool = False  # between callers
 
     chat_template: str | None = None  # a file, or a template's name
     tool_call_parser: str | None = None  # hermes, llama3

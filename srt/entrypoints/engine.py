@@ -14,6 +14,7 @@ import msgspec
 from tqdm import tqdm
 
 from srt.entrypoints import server_state
+from srt.entrypoints.callers import Caller
 from srt.entrypoints.engine_thread import EngineThread
 from srt.entrypoints.fields import parse_body
 from srt.entrypoints.hints import take_hints
@@ -34,7 +35,8 @@ T = TypeVar("T")
 _Submit = Callable[[TokenizerManager, Json, Hints], Coroutine[Any, Any, Answers]]
 
 _SERVER_FIELDS = (
-    *("host", "port", "api_key", "enable_metrics", "shutdown_timeout"),
+    *("host", "port", "api_key", "admin_api_key", "enable_metrics", "shutdown_timeout"),
+    *("allowed_origins", "allowed_hosts", "trusted_proxies"),
     *("reasoning_parser", "dp_size", "node_rank"),
 )
 _PROGRESS_SECONDS = 0.2
@@ -191,7 +193,7 @@ def _to_json(body: Json) -> bytes:
 async def _submit_json(submit: _Submit, manager: TokenizerManager, data: bytes) -> Answers:
     manager.check_running()
     given = parse_body(data)
-    answers = await submit(manager, given, await take_hints(given, manager))
+    answers = await submit(manager, given, await take_hints(given, manager, Caller()))
     try:
         await asyncio.sleep(0)  # takes a cancellation that came during the work above
     except asyncio.CancelledError:

@@ -1,77 +1,101 @@
 """Checks that a request passes before any route sees it."""
 
-import hashlib
-import hmac
+import asyncio
+from dataclasses import dataclass
 
-from fastapi import HTTPException
-from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from srt.entrypoints.callers import Caller
+from srt.entrypoints.callers import IdentifyCaller, TrustProxies
+from srt.entrypoints.responses import error_response
+from srt.entrypoints.sites import RefuseOtherSites
 from srt.server_args import ServerArgs
 
 MAX_BODY_BYTES = 32 * 2**20
-_OPEN_PATHS = ("/health", "/health_generate", "/ready", "/metrics", "/")
-_OPEN_FOLDER = "/page/static/"  # files with no data, which must load to ask for the key
-
-
-def is_open(path: str) -> bool:
-    return path in _OPEN_PATHS or path.startswith(_OPEN_FOLDER)
+MAX_ARRIVING_BYTES = 4 * MAX_BODY_BYTES  # in all the bodies that are not yet whole
 
 
 def guard(app: ASGIApp, args: ServerArgs) -> ASGIApp:
     """`app` behind every check. A request that passes has its `Caller` in `scope["caller"]`."""
-    return IdentifyCaller(LimitBody(app), args)
+    app = IdentifyCaller(LimitBodies(app), args)
+    if args.allowed_origins:  # outside the check of keys: a preflight has none
+        app = CORSMiddleware(app, args.allowed_origins, allow_methods=["*"], allow_headers=["*"])
+    app = RefuseOtherSites(app, args)
+    return TrustProxies(app, args.trusted_proxies) if args.trusted_proxies else app
 
 
-class IdentifyCaller:
-    """Every path needs a key unless it is listed, so a new route is closed by default."""
-
-    def __init__(self, app: ASGIApp, args: ServerArgs) -> None:
-        self._app = app
-        self._digests = [*map(_digest, args.api_key)]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        key = self._find_key(Headers(scope=scope))
-        if key is None and self._digests and not is_open(scope["path"]):
-            refusal = JSONResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
-            await refusal(scope, receive, send)
-        else:
-            scope["caller"] = Caller(key, scope["client"][0])
-            await self._app(scope, receive, send)
-
-    def _find_key(self, headers: Headers) -> int | None:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        given = _digest(key.strip())
-        matches = [hmac.compare_digest(given, digest) for digest in self._digests]
-        return matches.index(True) if scheme.lower() == "bearer" and any(matches) else None
+@dataclass(eq=False)
+class _Upload:
+    size: int = 0
+    is_refused: bool = False
+    wait: asyncio.Timeout | None = None  # for its next piece
 
 
-def _digest(key: str) -> bytes:
-    """Digests have one length, so the time to compare them tells nothing of the key's."""
-    return hashlib.sha256(key.encode()).digest()
+class LimitBodies:
+    """Refuses a body by its declared size before any of it is read, or else as it grows.
 
-
-class LimitBody:
-    """Refuses a body by its declared size before any of it is read, or else as it grows."""
+    When the unfinished bodies together are too large, the largest is refused. So none waits for
+    another, and a stalled upload cannot keep a smaller one out.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
+        self._uploads: set[_Upload] = set()
+        self._arriving_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         declared = int(Headers(scope=scope).get("content-length", 0))  # uvicorn has checked it
-        received = 0
+        upload = _Upload()
 
-        async def receive_within_limit() -> Message:
-            nonlocal received
+        async def receive_within_limits() -> Message:
             _check_size(declared)
-            message = await receive()
-            received += len(message.get("body", b""))
-            _check_size(received)
+            message = await _next_piece(upload, receive)
+            _check_size(upload.size + (size := len(message.get("body", b""))))
+            if message.get("more_body"):
+                self._hold(upload, size)
+            else:
+                self._release(upload)
             return message
 
-        await self._app(scope, receive_within_limit, send)
+        try:
+            await self._app(scope, receive_within_limits, send)
+        except HTTPException as error:  # from an app with no handler of its own
+            response = error_response(scope["path"], error.status_code, error.detail)
+            await response(scope, receive, send)
+        finally:
+            self._release(upload)
+
+    def _hold(self, upload: _Upload, size: int) -> None:
+        self._uploads.add(upload)
+        upload.size += size
+        self._arriving_bytes += size
+        while self._arriving_bytes > MAX_ARRIVING_BYTES:
+            largest = max(self._uploads, key=lambda it: it.size)
+            self._release(largest)
+            largest.is_refused = True
+            if largest.wait:
+                largest.wait.reschedule(0)
+
+    def _release(self, upload: _Upload) -> None:
+        if upload in self._uploads:
+            self._uploads.remove(upload)
+            self._arriving_bytes -= upload.size
+
+
+async def _next_piece(upload: _Upload, receive: Receive) -> Message:
+    try:
+        if not upload.is_refused:
+            async with asyncio.timeout(None) as upload.wait:
+                message = await receive()
+    except TimeoutError:
+        pass
+    finally:
+        upload.wait = None
+    if upload.is_refused:
+        raise HTTPException(503, "body: too many large bodies are arriving. Try again later.")
+    return message
 
 
 def _check_size(size: int) -> None:

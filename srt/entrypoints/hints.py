@@ -1,9 +1,11 @@
 """The top-level fields, alike on every route, that change an answer's speed and not its text."""
 
+import hashlib
 from typing import Annotated, Any, Literal
 
 import msgspec
 
+from srt.entrypoints.callers import Caller
 from srt.entrypoints.fields import parse_fields
 from srt.entrypoints.openai_messages import content_text
 from srt.errors import RequestError
@@ -16,9 +18,11 @@ _Salt = Annotated[str, msgspec.Meta(max_length=1024)]
 class HintFields(msgspec.Struct):
     speculation: bool = True
     cache_salt: _Salt = ""
-    # SGLang's and OpenAI's names for it, and the only ones that sglang-router passes on.
+    # SGLang's and OpenAI's names for it
     extra_key: _Salt = ""
     prompt_cache_key: _Salt = ""
+    user: str = ""
+    safety_identifier: str = ""  # OpenAI's later name for it
     prediction: dict[str, Any] | None = None
 
 
@@ -27,7 +31,7 @@ class Prediction(msgspec.Struct):
     content: str | Annotated[list[dict[str, Any]], msgspec.Meta(max_length=16384)]
 
 
-async def take_hints(body: dict[str, Any], manager: TokenizerManager) -> Hints:
+async def take_hints(body: dict[str, Any], manager: TokenizerManager, caller: Caller) -> Hints:
     """Removes their fields from `body`."""
     given = {name: body.pop(name, None) for name in HintFields.__struct_fields__}
     fields = parse_fields(given, HintFields, {})
@@ -38,5 +42,13 @@ async def take_hints(body: dict[str, Any], manager: TokenizerManager) -> Hints:
             if not fields.speculation:
                 raise RequestError("prediction", "cannot be used with `speculation: false`")
             prediction_ids = await manager.encode_prediction(text)
-    salt = "\0".join(filter(None, (fields.cache_salt, fields.extra_key, fields.prompt_cache_key)))
-    return Hints(fields.speculation, salt, tuple(prediction_ids))
+    salt = _cache_salt(fields, caller, manager.args.enable_cache_sharing)
+    return Hints(fields.speculation, salt, tuple(prediction_ids), owner=caller.owner)
+
+
+def _cache_salt(fields: HintFields, caller: Caller, is_shared: bool) -> str:
+    """Requests share prefixes and n-grams only if this is equal. No text can forge JSON's seams."""
+    salts = [*filter(None, (fields.cache_salt, fields.extra_key, fields.prompt_cache_key))]
+    users = [fields.user or fields.safety_identifier, fields.safety_identifier or fields.user]
+    parts = [salts] if is_shared else [salts, caller.owner, users]
+    return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()

@@ -10,6 +10,7 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from srt.entrypoints import server_state
+from srt.entrypoints.callers import caller_of
 from srt.entrypoints.fields import MAX_ANSWERS, parse_fields, read_body
 from srt.entrypoints.hints import take_hints
 from srt.entrypoints.native_requests import Rid, submit_generate
@@ -35,7 +36,7 @@ def native_routes(manager: TokenizerManager) -> APIRouter:
     @router.put("/generate")
     async def generate(request: Request) -> Response:
         given = await read_body(request)
-        hints = await take_hints(given, manager)
+        hints = await take_hints(given, manager, caller_of(request.scope))
         answers = await submit_generate(manager, given, hints, MAX_ANSWERS)
         content = answers.events() if answers.is_streamed else answers.whole
         return GenerationResponse(manager, answers.generations, content)
@@ -45,12 +46,18 @@ def native_routes(manager: TokenizerManager) -> APIRouter:
         body = parse_fields(await read_body(request), AbortBody, {})
         if not (body.rid or body.abort_all):
             raise RequestError("rid", "give a rid, or abort_all")
-        manager.abort_all(ABORT_REQUESTED, None if body.abort_all else body.rid)
+        caller = caller_of(request.scope)
+        owner = None if caller.is_admin else caller.owner
+        manager.abort_all(ABORT_REQUESTED, None if body.abort_all else body.rid, owner)
         return Response()
 
     @router.get("/flush_cache")
     @router.post("/flush_cache")
-    async def flush_cache(timeout: Annotated[float, Query(ge=0, le=3600)] = 0) -> Response:
+    async def flush_cache(
+        request: Request, timeout: Annotated[float, Query(ge=0, le=3600)] = 0
+    ) -> Response:
+        if not caller_of(request.scope).is_admin:
+            raise HTTPException(403, "Flushing needs the key that is given to --admin-api-key.")
         deadline = time.monotonic() + timeout
         while not await manager.flush_cache():
             if time.monotonic() >= deadline:

@@ -4,6 +4,7 @@ import time
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
+from srt.entrypoints.callers import caller_of
 from srt.entrypoints.fields import read_body
 from srt.entrypoints.hints import take_hints
 from srt.entrypoints.openai_chat import submit_chat
@@ -40,11 +41,13 @@ def openai_routes(manager: TokenizerManager) -> APIRouter:
     @router.post("/completions")
     async def completions(request: Request) -> Response:
         given = await read_body(request)
-        return respond(await submit_completion(manager, given, await take_hints(given, manager)))
+        hints = await take_hints(given, manager, caller_of(request.scope))
+        return respond(await submit_completion(manager, given, hints))
 
     @router.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
         given = await read_body(request)
-        return respond(await submit_chat(manager, given, await take_hints(given, manager)))
+        hints = await take_hints(given, manager, caller_of(request.scope))
+        return respond(await submit_chat(manager, given, hints))
 
     return router

@@ -8,7 +8,7 @@ from fastapi import APIRouter, FastAPI, Response
 from fastapi.openapi.utils import get_openapi
 
 from srt import __version__
-from srt.entrypoints.guards import is_open
+from srt.entrypoints.callers import is_open
 from srt.entrypoints.hints import HintFields, Prediction
 from srt.entrypoints.native_requests import ChatPrompt, GenerateBody, GenerateOptions
 from srt.entrypoints.native_routes import AbortBody
@@ -52,7 +52,7 @@ _REFERENCE = "#/components/schemas/{name}"
 _RESPONSES = {
     "200": {"description": "The reply, or with `stream` its server-sent events"},
     "4XX": {"description": "The request is refused. The reply says why"},
-    "503": {"description": "The queue is full, or the server is stopping"},
+    "503": {"description": "The server is full, or is stopping"},
 }
 
 

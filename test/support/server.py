@@ -60,6 +60,15 @@ class Server:
         with reply:
             return reply.status, reply.read().decode()
 
+    def call(self, method, path, body=None, headers=None, address="127.0.0.1"):
+        """With exactly these headers, from a loopback `address`. The reply has its `text`."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, 600, (address, 0))
+        with contextlib.closing(connection):
+            connection.request(method, path, body and json.dumps(body), headers or {})
+            reply = connection.getresponse()
+            reply.text = reply.read().decode()
+        return reply
+
     def json(self, path, body=None):
         """The reply to a request that must succeed."""
         status, text = self.request(path, body)

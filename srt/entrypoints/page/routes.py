@@ -1,5 +1,6 @@
 """The page at /: its files, and the two routes that its scripts call."""
 
+import dataclasses
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Annotated, Literal
@@ -7,12 +8,14 @@ from typing import Annotated, Literal
 import msgspec
 from fastapi import APIRouter, HTTPException, Request, Response
 
+from srt.entrypoints.callers import caller_of
 from srt.entrypoints.fields import parse_fields, read_body
 from srt.entrypoints.figures import speculation_details
+from srt.entrypoints.hints import take_hints
 from srt.entrypoints.page.rounds import RoundSpeller
 from srt.entrypoints.responses import GenerationResponse, Json, check_finish, json_response
 from srt.managers.generation import Generation
-from srt.managers.sampling_options import FieldNames, Hints, SamplingOptions
+from srt.managers.sampling_options import FieldNames, SamplingOptions
 from srt.managers.tokenizer_manager import TokenizerManager
 
 _MOST_TOKENS = 2048  # a small model can loop, and the browser keeps every round's tree
@@ -86,6 +89,8 @@ def page_routes(manager: TokenizerManager) -> APIRouter:
     @router.post("/page/chat")
     async def chat(request: Request) -> Response:
         body = parse_fields(await read_body(request), _ChatBody, {})
+        fields = {"speculation": body.speculation, "cache_salt": f"page:{body.visitor}"}
+        hints = await take_hints(fields, manager, caller_of(request.scope))
         prompt_ids = await manager.encode_chat(msgspec.to_builtins(body.messages))
         grammar = None
         if body.json_schema is not None:
@@ -95,7 +100,7 @@ def page_routes(manager: TokenizerManager) -> APIRouter:
             SamplingOptions(temperature=body.temperature, sampling_seed=body.seed),
             defaults,
             FieldNames("messages"),
-            Hints(body.speculation, cache_salt=f"page:{body.visitor}", trace=True),
+            dataclasses.replace(hints, trace=True),
             grammar=grammar,
         )
         return GenerationResponse(manager, generation, _events(manager, generation))

@@ -66,6 +66,16 @@ def test_the_command_line_wins(parse):
         ("tp_size: 1\ntp-size: 2", "line 2: tp-size is given twice"),
         ("enable-metrics: perhaps", "Give true or false"),
         ("api-key:", "api-key is empty"),
+        ("api-key: null", "api-key is empty"),
+        ("api-key: ~", "api-key is empty"),
+        ("api_key: []", "api-key is empty"),
+        ("api-key: [a, ~]", "an item that is empty"),
+        ("api-key: [a, '']", "one or more ASCII characters"),
+        ("api-key: {}", "takes no mapping"),
+        ("admin-api-key: NULL", "admin-api-key is empty"),
+        ("host:", "host is empty"),
+        ("host: ''", "host is empty"),
+        ("host: ' '", "Give an address"),
         ("host: [a, b]", "not a list"),
         ("config: c.yaml", "cannot name another"),
         ("- model: m", "must hold lines such as"),
@@ -80,11 +90,33 @@ def test_a_bad_file_is_refused_with_its_line(parse, text, message):
         parse(text)
 
 
-@pytest.mark.parametrize("line", ["api-key: secret: x", "api-key: secret x", "api-kye: secret"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("api-key: secret: x", "api-key: secret x", "api-kye: secret", "api-key: *secret"),
+        *("api-key: !secret!x y", "api-key: {a: !secret x}", "api-key: {a: !!int secret}"),
+        *("api-key: [a, 'secret", "api-key: [[secret]]", "api-key=secret: x", "{api-key:secret}"),
+        *("{{api-key: secret}}", "api-key: secret\x01", "api-key: |secret"),
+    ],
+)
 def test_no_error_shows_the_key(parse, line):
-    with pytest.raises(LaunchError, match="line 1") as caught:
+    with pytest.raises(LaunchError, match=r"c\.yaml") as caught:
         parse(line)
     assert "secret" not in str(caught.value)
+
+
+def test_keys_come_from_the_last_source_that_has_any(parse, tmp_path):
+    assert parse("model: m\napi-key: [0123, no]").api_key == ("0123", "no")
+    assert parse("model: m\napi-key: [a, b]", "--api-key", "c").api_key == ("c",)
+    environment = {"ALULA_API_KEY": "d", "ALULA_ADMIN_API_KEY": "e", "HOME": "f"}
+    args = parse_flags(["--config", str(tmp_path / "c.yaml")], environment)
+    assert (args.api_key, args.admin_api_key, environment) == (("a", "b"), "e", {"HOME": "f"})
+
+
+@pytest.mark.parametrize("options", [{"api_key": None}, {"host": None}, {"host": ""}])
+def test_an_unset_keyword_is_refused(options):
+    with pytest.raises(LaunchError, match="is empty"):
+        parse_options({"model_path": "m"} | options)
 
 
 def test_a_file_that_cannot_be_read(parse, tmp_path):

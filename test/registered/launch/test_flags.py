@@ -46,6 +46,12 @@ def tree(steps, topk, nodes):
     ("line", "fields"),
     [
         ("", {"host": "127.0.0.1", "port": 30000, "speculative_algorithm": None}),
+        ("--api-key a b --api c", {"api_key": ("a", "b", "c")}),
+        ("--trust --enable-cache", {"trust_remote_code": True}),
+        (
+            "--allowed-origins HTTPS://Chat.example:443/ http://[::1]:8080 app://notes.md",
+            {"allowed_origins": ("https://chat.example", "http://[::1]:8080", "app://notes.md")},
+        ),
         ("--model other", {"model_path": "other"}),
         ("--mem-frac 0.5 --port=0", {"mem_fraction_static": 0.5, "port": 0}),
         ("--tp 1 --dp 1 --pipeline-parallel-size 1 --page-size 1 --kv-cache-dtype auto", {}),
@@ -129,6 +135,15 @@ def test_accepted(line, fields):
         ("--quantization awq --load-in-low-bit sym_int4", "contradicts"),
         ("--page-size 0", "--page-size"),
         ("--api-key ''", "--api-key"),
+        ("--api-key a --log-requests true", "belongs to no flag"),
+        ("--admin-api-key ' '", "--admin-api-key"),
+        ("--host ''", "--host"),
+        ("--allowed-origins chat.example", "such as https://chat.example"),
+        ("--allowed-origins null", "such as https://chat.example"),
+        ("--allowed-origins https://chat.example/app", "such as https://chat.example"),
+        ("--allowed-hosts llm.example:443", "no scheme or port"),
+        ("--trusted-proxies proxy.example", "such as 10.0.0.0/8"),
+        ("--trusted 10.0.0.1", "Not supported: --trusted"),
         ("--log-requests-level", "--log-requests-level: expected one argument"),
         ("--speculative-accept-threshold-single 0.9", "--speculative-accept-threshold-single"),
         ("--attention-backend fast", "torch_native"),
@@ -190,6 +205,27 @@ def test_refused(line, message):
 def test_ngram_flags_and_other_servers_spellings(line, fields):
     named = {f"speculative_{name}": value for name, value in fields.items()}
     assert parse(line) == ServerArgs(model_path="m", **named)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("--api-key=a secret", "--admin-api-key a secret", "--api-key a -secret", "--a=secret"),
+        *("-api-key secret", "'--api-key secret'", "--api-key:secret", "--api-keysecret"),
+        *("--api-kye=secret", "--api-key 'secret x'", "--api-key a --enable-metrics secret"),
+    ],
+)
+def test_no_error_shows_a_key(line):
+    with pytest.raises(LaunchError) as caught:
+        parse(line)
+    assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("value", ["", "secret\n"])
+def test_a_variable_that_holds_no_key_is_refused(value):
+    with pytest.raises(LaunchError, match="ALULA_API_KEY: give") as caught:
+        parse_flags(["--model-path", "m"], {"ALULA_API_KEY": value})
+    assert "secret" not in str(caught.value)
 
 
 def test_sglangs_tuning_flags_are_ignored_aloud(caplog):
