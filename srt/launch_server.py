@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def main(argv: list[str] | None = None) -> int:
     configure_logging("info")
     try:
-        args = parse_flags(sys.argv[1:] if argv is None else argv)
+        args = parse_flags(sys.argv[1:] if argv is None else argv, os.environ)
         configure_logging(args.log_level)
         os.environ.update(thread_pool_variables(args.threads))
         if args.dp_size > 1:
