@@ -12,7 +12,17 @@ from srt.access_flags import LIST_FIELDS, SPELT_IN_FULL, add_access_flags, take_
 from srt.config_file import read_config
 from srt.distributed.topology import check_topology
 from srt.errors import LaunchError
-from srt.flag_values import COUNT, INDEX, MAX_COUNT, checked, choice, integer, only, quantization
+from srt.flag_values import (
+    COUNT,
+    INDEX,
+    MAX_COUNT,
+    checked,
+    choice,
+    flag_names,
+    integer,
+    only,
+    quantization,
+)
 from srt.foreign_flags import refuse_foreign_flags
 from srt.ignored_flags import (
     FOREIGN_BACKENDS,
@@ -103,6 +113,8 @@ def _parse(words: list[str], parsers: _Parsers) -> dict[str, Any]:
         given, rest = each.parse_known_args(rest, given)
     if rest:
         raise LaunchError(f"Not supported: {_unknown(rest, words)}. --help lists the flags.")
+    if empty := [name for name, value in vars(given).items() if value == []]:
+        raise LaunchError(f"{flag_names(*empty)}: `--` is no value.")  # argparse drops it
     return vars(given)
 
 

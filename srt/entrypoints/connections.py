@@ -43,7 +43,10 @@ def connection_limit() -> int:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
             soft = wanted
     free = soft - psutil.Process().num_fds() - _SPARE_FILES
-    return max(8, min(free // 2, _MAX_CONNECTIONS))  # before replicas, each needs a second one
+    limit = max(8, free // 2)  # in front of replicas, each takes a second file
+    if limit < _MAX_CONNECTIONS:
+        logger.info("The limit of %d open files leaves room for %d connections", soft, limit)
+    return min(limit, _MAX_CONNECTIONS)
 
 
 class Connection(H11Protocol):

@@ -71,6 +71,7 @@ def test_the_command_line_wins(parse):
         ("api_key: []", "api-key is empty"),
         ("api-key: [a, ~]", "an item that is empty"),
         ("api-key: [a, '']", "one or more ASCII characters"),
+        ("api-key: --", "--api-key"),
         ("api-key: {}", "takes no mapping"),
         ("admin-api-key: NULL", "admin-api-key is empty"),
         ("host:", "host is empty"),

@@ -11,8 +11,10 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 
 from srt.entrypoints.callers import Caller
+from srt.entrypoints.engine import Engine
 from srt.entrypoints.guards import guard
 from srt.entrypoints.hints import take_hints
+from srt.errors import LaunchError
 from srt.flags import parse_flags
 from support.ci_register import register_cpu_ci, run_file
 
@@ -151,6 +153,12 @@ def test_sharing_joins_callers_and_salts_still_part_them():
 
     assert salt(Caller(0, "192.0.2.1"), user="a") == salt(Caller(1, "192.0.2.2"), user="b")
     assert salt(Caller(), cache_salt="a") != salt(Caller())
+
+
+def test_an_engine_refuses_what_only_a_server_uses():
+    keywords = {"admin_api_key": "k", "allowed_hosts": ["a"], "trusted_proxies": ["::1"]}
+    with pytest.raises(LaunchError, match="--admin-api-key, --allowed-hosts, --trusted-proxies"):
+        Engine(model_path="m", **keywords)
 
 
 def test_the_log_escapes_text_in_messages_and_tracebacks():
