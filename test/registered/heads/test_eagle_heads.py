@@ -119,7 +119,7 @@ def test_which_settings_turn_a_window_on(target, tmp_path, settings, windows):
     assert read_head_config(tmp_path, load_model_config(str(target)))[1].windows == windows
 
 
-@pytest.mark.parametrize("name", ["eagle", "eagle3"])
+@pytest.mark.parametrize("name", ["eagle", "eagle3", "eagle, a window"])
 @pytest.mark.parametrize("chunk", [-1, 4])
 def test_features_reach_the_head_cold_cached_and_in_chunks(target, tmp_path, name, chunk):
     head = PlainHead(target, **HEADS[name][1])
@@ -191,7 +191,7 @@ def test_acceptance_with_d2t_is_what_offline_evaluation_gives(target, tmp_path):
     assert served == expected > 0
 
 
-@pytest.mark.parametrize("name", ["eagle", "speculators"])
+@pytest.mark.parametrize("name", ["eagle", "speculators", "eagle for Qwen2"])
 def test_default_precision_changes_no_text(target, tmp_path, name):
     layout, options = HEADS[name]
     head = PlainHead(target, **options)
