@@ -1,17 +1,19 @@
 """Decides which files the drafter is made from, and checks that they fit the target."""
 
 import logging
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
 
 from srt.errors import LaunchError
 from srt.models.config import ModelConfig, load_model_config
-from srt.models.heads.configs import EagleConfig, HeadConfig, fingerprint
+from srt.models.heads.configs import EagleConfig, HeadConfig, TrainedFor, fingerprint
 from srt.models.heads.folder import is_head, read_head_config
 from srt.models.hub import fetch_file, fetch_head
 from srt.server_args import ServerArgs
 from srt.speculative.head_catalog import choose_head
+from srt.speculative.learning_folder import LearningFolder
 from srt.speculative.lookup import LOOKUP_DRAFTERS
 
 logger = logging.getLogger(__name__)
@@ -60,31 +62,15 @@ def _standalone(args: ServerArgs) -> DraftSource:
 
 def _head_folder(args: ServerArgs, target: ModelConfig) -> Path:
     if args.speculative_online_learning is not None:
-        learned = _claim_for_learning(Path(args.speculative_online_learning).expanduser())
-        if (learned / "config.json").exists():
-            logger.info("Going on from the head that was learned in %s", learned)
-            return learned
-    if path := args.speculative_draft_model_path:
-        return fetch_head(path, args.speculative_draft_model_revision)
+        # Refused here before anything loads. The worker, which writes there, then holds it.
+        path = Path(args.speculative_online_learning).expanduser()
+        with closing(LearningFolder(path, TrainedFor.of(target))) as folder:
+            if folder.has_head:
+                logger.info("Going on from the head that was learned in %s", path)
+                return path
+    if name := args.speculative_draft_model_path:
+        return fetch_head(name, args.speculative_draft_model_revision)
     return choose_head(target)
-
-
-def _claim_for_learning(folder: Path) -> Path:
-    """Learning overwrites the head in its folder, so that must not be anyone else's."""
-    mark = folder / "learned-while-serving"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if not mark.exists() and any(folder.iterdir()):
-            raise LaunchError(
-                f"--speculative-online-learning {folder} holds other files. Give a new folder; "
-                "--speculative-draft-model-path names the head to start from."
-            )
-        mark.touch()
-    except OSError as error:
-        raise LaunchError(
-            f"Cannot write to --speculative-online-learning {folder}: {error.strerror}."
-        ) from error
-    return folder
 
 
 def _head(folder: Path, target: ModelConfig) -> DraftSource:

@@ -3,7 +3,10 @@
 import logging
 import os
 import shlex
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from srt.errors import LaunchError
 from srt.files import write_atomically
@@ -32,34 +35,68 @@ PUBLISHED_HEADS = {
 }
 
 
+@dataclass(frozen=True)
+class KnownHead:
+    origin: Literal["new", "earlier", "shipped", "published"]  # the user trained the first two
+    name: str  # as --speculative-draft-model-path takes it
+
+    def fetch(self) -> Path:
+        return fetch_head(self.name) if self.origin == "published" else Path(self.name)
+
+
 def data_folder() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "alula"
 
 
-def remember_head(target: ModelConfig, folder: Path) -> None:
-    """Make `folder` the head that `target` gets when none is named."""
+def remember_head(target: ModelConfig, folder: Path) -> bool:
+    """Make `folder` the head that `target` gets when none is named. False if that fails."""
     note = _note_for(target)
     try:
         note.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(note, os.fsencode(folder.resolve()))
     except (OSError, LaunchError) as error:
         logger.warning("The server will need this head's path, which cannot be noted: %s", error)
+        return False
+    return True
+
+
+def forget_head(target: ModelConfig) -> None:
+    try:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            _note_for(target).unlink()
+    except OSError as error:
+        logger.warning("The default head cannot be changed: %s", error)
+
+
+def trained_head(target: ModelConfig) -> KnownHead | None:
+    """The one that `remember_head` noted."""
+    if not (note := _note_for(target)).exists():
+        return None
+    folder = Path(os.fsdecode(note.read_bytes()))
+    if _was_trained_for(folder, target):
+        return KnownHead("earlier", str(folder.resolve()))
+    logger.warning("The head that you trained for this model is no longer in %s", folder)
+    return None
+
+
+def stock_head(target: ModelConfig) -> KnownHead | None:
+    """A shipped one, or else a published one."""
+    for config in sorted(SHIPPED_HEADS.glob("*/config.json")):
+        if _was_trained_for(config.parent, target):
+            return KnownHead("shipped", str(config.parent))
+    name = PUBLISHED_HEADS.get(target.name.lower())
+    return KnownHead("published", name) if name else None
 
 
 def choose_head(target: ModelConfig) -> Path:
-    if (note := _note_for(target)).exists():
-        folder = Path(os.fsdecode(note.read_bytes()))
-        if (folder / "config.json").exists() and _was_trained_for(folder, target):
-            logger.info("Using the head that you trained, %s. Delete %s to forget it", folder, note)
-            return folder
-        logger.warning("The head that you trained for this model is no longer in %s", folder)
-    for config in sorted(SHIPPED_HEADS.glob("*/config.json")):
-        if _was_trained_for(config.parent, target):
-            logger.info("Using the shipped head %s", config.parent.name)
-            return config.parent
-    if name := PUBLISHED_HEADS.get(target.name.lower()):
-        logger.info("Using the published head %s", name)
-        return fetch_head(name)
+    if head := trained_head(target):
+        note = _note_for(target)
+        logger.info("Using the head that you trained, %s. Delete %s to forget it", head.name, note)
+        return head.fetch()
+    if head := stock_head(target):
+        shown = head.name.removeprefix(f"{SHIPPED_HEADS}/")
+        logger.info("Using the %s head %s", head.origin, shown)
+        return head.fetch()
     raise LaunchError(
         f"No head is known for {target.name}. Any one of these will do:\n"
         f"  - train one, then launch again: alula train --model-path {shlex.quote(target.name)} "
@@ -76,6 +113,11 @@ def _note_for(target: ModelConfig) -> Path:
 
 
 def _was_trained_for(folder: Path, target: ModelConfig) -> bool:
-    settings = read_settings(folder)
-    named = settings.get("alula", settings).get("target") or {}
-    return target.name == named.get("name") or fingerprint(target) == named.get("fingerprint")
+    try:
+        settings = read_settings(folder)
+    except LaunchError:
+        return False
+    named = settings.get("alula", settings).get("target")
+    return isinstance(named, dict) and (
+        target.name == named.get("name") or fingerprint(target) == named.get("fingerprint")
+    )

@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import shlex
 from pathlib import Path
 
 from srt.errors import LaunchError
@@ -24,7 +23,7 @@ def main(argv: list[str]) -> int:
         help="default: eagle3, or graft with --sibling",
     )
     add("--sibling", help="for a graft: a small model with the target's tokenizer")
-    add("--minutes", type=float, default=60, help="for everything (default: %(default)s)")
+    add("--minutes", type=float, default=60, help="to make data and learn (default: %(default)s)")
     add("--output", type=_path, help="the head's folder; default: in ~/.local/share/alula/heads")
     add("--data", type=_path, help="conversations or plain text; default: the target writes some")
     add("--examples", type=int, help="stop making data after this many texts")
@@ -42,11 +41,12 @@ def main(argv: list[str]) -> int:
             raise LaunchError(f"--{flag} must be a number above 0, not {value}.")
     configure_logging("info")
 
-    from srt.training.recipe import Order, train_head  # PyTorch, which --help need not wait for
+    # PyTorch, which --help need not wait for
+    from srt.model_executor.device import set_threads
+    from srt.training.recipe import Order, train_head
 
+    set_threads()
     train_head(Order(**vars(args)))
-    serve = ["launch_server", "--model-path", args.model_path, "--speculative-algorithm", "EAGLE"]
-    print(f"This now serves with it: {shlex.join(serve)}")
     return 0
 
 

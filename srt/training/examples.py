@@ -1,5 +1,6 @@
 """Training examples: a text, with what the target thought at each token."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from srt.files import write_atomically
 
 ANSWER_WEIGHT = 1.0
 PROMPT_WEIGHT = 0.3  # a head drafts answers, but prompts still show how the target thinks
+EXAMPLE_NAME = r"(?:[0-9]{6}|[1-9][0-9]{6,})\.safetensors"
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,11 +69,19 @@ class ExampleFolder:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
+    def paths(self) -> list[Path]:
+        return [it for it in self._folder.glob("*") if re.fullmatch(EXAMPLE_NAME, it.name)]
+
     def numbers(self) -> list[int]:
-        return sorted(int(path.stem) for path in self._folder.glob("[0-9]*.safetensors"))
+        return sorted(int(path.stem) for path in self.paths())
 
     def save(self, number: int, example: Example) -> None:
-        write_atomically(self._path(number), save(vars(example)), durable=False)
+        write_atomically(self._path(number), save(vars(example)), durable=False, private=True)
+
+    def clear(self) -> None:
+        for number in self.numbers():
+            next(self.load([number]))  # which refuses a file that is no example
+            self._path(number).unlink()
 
     def load(self, numbers: Iterable[int]) -> Iterator[Example]:
         for path in map(self._path, numbers):

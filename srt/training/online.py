@@ -21,6 +21,7 @@ from srt.models.heads.configs import TrainedFor
 from srt.models.heads.weights import write_head
 from srt.speculative.assembly import ServedHead
 from srt.speculative.job import Request
+from srt.speculative.learning_folder import LearningFolder
 from srt.training.examples import ANSWER_WEIGHT, Example, steps_of
 from srt.training.interruption import Interruptible
 from srt.training.pupil import Pupil, Task
@@ -64,8 +65,8 @@ class OnlineLearner:
     def __init__(self, served: ServedHead, folder: Path) -> None:
         self.recorder = Recorder(served.target, served.features)
         self.adoptions = 0
-        self._served, self._folder = served, folder
-        self._trained_for = TrainedFor.of(served.target.config)
+        self._served = served
+        self._folder = LearningFolder(folder, TrainedFor.of(served.target.config))
         self._buffer = ExampleBuffer(_BUFFER_BYTES)
         self._held_back = ExampleBuffer(_HELD_BACK_BYTES)
         self._requests = 0
@@ -144,8 +145,9 @@ class OnlineLearner:
         )
 
     def _save(self, tensors: Tensors) -> None:
-        head = msgspec.structs.replace(self._served.head, target=self._trained_for)
+        head = msgspec.structs.replace(self._served.head, target=self._folder.target)
         try:
-            write_head(self._folder, head, self._served.model, tensors)
+            self._folder.check_still_ours()
+            write_head(self._folder.path, head, self._served.model, tensors)
         except Exception as error:  # nobody waits for this thread
             logger.warning("The better head is in use, but was not saved. %s", error)

@@ -7,8 +7,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from srt.models.config import ModelConfig
 from srt.models.heads.base import Tensors
-from srt.models.heads.configs import GraftConfig
+from srt.models.heads.configs import GraftConfig, HeadConfig
 from srt.speculative.assembly import ServedHead
 from srt.training.eagle_student import EagleStudent
 from srt.training.examples import Example
@@ -22,14 +23,25 @@ _RATE_SCALE = 0.15  # of the peak rate of `alula train`
 _MOST_LOSS = 0.95  # against the served head; below it, training starts over from that
 
 
+def student_for(
+    head: HeadConfig,
+    model: ModelConfig,
+    target: ModelConfig,
+    tensors: Tensors,
+    samples: Sequence[Example],
+    device: torch.device,
+) -> Student:
+    """For a finished head of any kind."""
+    if isinstance(head, GraftConfig):
+        return GraftStudent(head, model, target, samples, device)
+    return EagleStudent(head, model, target, tensors, samples, device)
+
+
 class Pupil:
     def __init__(self, served: ServedHead, samples: Sequence[Example]) -> None:
-        head, model, target = served.head, served.model, served.target.config
-        tensors, device = served.read_weights(), served.target.device.torch
-        self._student: Student = (
-            GraftStudent(head, model, target, samples, device)
-            if isinstance(head, GraftConfig)
-            else EagleStudent(head, model, target, tensors, samples, device)
+        tensors, target = served.read_weights(), served.target
+        self._student = student_for(
+            served.head, served.model, target.config, tensors, samples, target.device.torch
         )
         self._served = served
         self._adopted = self._student.parameters_from(tensors)

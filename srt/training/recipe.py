@@ -21,7 +21,8 @@ from srt.models.heads.configs import GraftConfig, HeadConfig, fingerprint
 from srt.models.heads.graft import RECALL
 from srt.models.heads.weights import write_head
 from srt.speculative.draft_source import check_same_tokenizer
-from srt.speculative.head_catalog import data_folder, remember_head
+from srt.speculative.head_catalog import data_folder
+from srt.training.default_head import settle_default
 from srt.training.eagle_student import (
     FROZEN,
     EagleStudent,
@@ -32,9 +33,11 @@ from srt.training.eagle_student import (
 from srt.training.examples import steps_of
 from srt.training.fit import Fit, split_examples
 from srt.training.graft_student import GraftStudent, blank_graft, plan_graft
+from srt.training.held_out import HeldOut
 from srt.training.optimizer import Optimizer
+from srt.training.output_folder import OutputFolder
 from srt.training.recall import fit_recall
-from srt.training.run_state import RunState
+from srt.training.run_state import MOMENTUM, RunState
 from srt.training.starts import MOST_TOKENS, Start, Starts
 from srt.training.stopwatch import Stopwatch
 from srt.training.student import Student
@@ -46,7 +49,6 @@ _SAMPLE_LESSONS = 12_000  # tokens that the scales of features are taken from
 _VOCABULARY_EXAMPLES = 3000
 _RECALL_EXAMPLES = 32
 _LEAST_FREE_DISK = 2 << 30
-_MOMENTUM = "momentum/"
 
 
 @dataclass(frozen=True)
@@ -80,26 +82,23 @@ def _train_head(order: Order) -> None:
     head, model = _plan(order, target)
     since_download = Stopwatch()
     (starts := Starts(target, order.data)).check()
-    output = order.output or data_folder() / "heads" / f"{Path(target.name).name}-{order.kind}"
-    if (output / "config.json").exists() and not (output / "work").is_dir():
-        raise LaunchError(f"{output} already holds a model or head. Choose another --output.")
-
+    path = order.output or data_folder() / "heads" / f"{Path(target.name).name}-{order.kind}"
     made_from = {
         "--model-path": fingerprint(target),
         "--kind": order.kind,
         "--sibling": order.sibling and fingerprint(model),
         "--data": _digest(order.data) if order.data else None,
     }
-    with RunState(output / "work", made_from) as state:
+    output = OutputFolder(path, made_from)
+    with output.open_run() as state:
         seconds, progress = 60 * order.minutes * (1 - _SHARE_FOR_THE_END), state.progress
         clock = Stopwatch(progress.writing_seconds + since_download())
         _write_examples(order, starts, target, head, device, state, clock)
         left = max(seconds - progress.writing_seconds, 1e-3)
         with threads_for_pytorch():
             head, tensors = _learn(order, target, head, model, device, state, left)
-        write_head(output, head, model, tensors)
-    remember_head(target, output)
-    print(f"Wrote the head to {output}. Keep {state.folder} only to train on with more --minutes.")
+        held_out = HeldOut(state.examples, head.feature_layers, target, device)
+        settle_default(target, output, held_out, lambda at: write_head(at, head, model, tensors))
 
 
 def _plan(order: Order, target: ModelConfig) -> tuple[HeadConfig, ModelConfig]:
@@ -142,7 +141,7 @@ def _write_examples(
     if clock() >= seconds or next(missing(), None) is None:
         return
     starts.cut_short, tokens, saved_at = 0, 0, clock()
-    writer = Writer(target, head.feature_layers, device, starts)
+    writer = Writer(target, head.feature_layers, device, starts.opening, starts.handover)
     layout = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
     total, initial = int(seconds) + 1, int(min(clock(), seconds))
     with tqdm(desc="Writing examples", total=total, initial=initial, bar_format=layout) as bar:
@@ -183,7 +182,7 @@ def _learn(
     torch.manual_seed(0)
     random.seed(0)
     saved = state.saved_weights() or {}
-    tensors = {name: it for name, it in saved.items() if not name.startswith(_MOMENTUM)}
+    tensors = {name: it for name, it in saved.items() if not name.startswith(MOMENTUM)}
     student, blank, tensors = _enrol(head, model, target, device, state, tensors)
     rates = student.rates(student.parameters_from(blank))  # the same after a resumption
     if (offsets := tensors.get("d2t")) is not None:
@@ -191,10 +190,10 @@ def _learn(
     parameters = student.parameters_from(tensors)
     optimizer = Optimizer(parameters, rates, student.dtype)
     for name, momentum in optimizer.momenta.items():
-        momentum.copy_(saved.get(_MOMENTUM + name, momentum))
+        momentum.copy_(saved.get(MOMENTUM + name, momentum))
 
     def save() -> None:
-        momenta = {_MOMENTUM + name: it for name, it in optimizer.momenta.items()}
+        momenta = {MOMENTUM + name: it for name, it in optimizer.momenta.items()}
         state.save(student.tensors_from(parameters) | momenta)
 
     fit = Fit(student, optimizer, state, save)

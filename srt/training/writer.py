@@ -17,7 +17,7 @@ from srt.server_args import ServerArgs
 from srt.speculative.features import FeatureStore, feature_dtype
 from srt.training.examples import ANSWER_WEIGHT, PROMPT_WEIGHT, Example
 from srt.training.recorder import Recorder
-from srt.training.starts import MOST_TOKENS, Start, Starts
+from srt.training.starts import MOST_TOKENS, Start
 
 _ANSWER_LIMIT = 144
 _PROMPT_TEMPERATURE, _ANSWER_TEMPERATURE, _TOP_P = 1.0, 0.6, 0.98
@@ -43,8 +43,14 @@ class Writer:
     """On a CPU, each text depends on its number alone."""
 
     def __init__(
-        self, target: ModelConfig, feature_layers: Sequence[int], device: Device, starts: Starts
+        self,
+        target: ModelConfig,
+        feature_layers: Sequence[int],
+        device: Device,
+        opening: Sequence[int] = (),
+        handover: Sequence[int] = (),
     ) -> None:
+        """Every text begins with `opening`. `handover` leads from a prompt to its answer."""
         _, backend = device.open_backend(None, resolve_dtype("auto", target), deterministic=False)
         ops, width = backend.ops, len(feature_layers) * target.hidden_size
         longest = MOST_TOKENS + _ANSWER_LIMIT
@@ -61,8 +67,8 @@ class Writer:
         self._target = ModelRunner(model, backend, device, num_slots)
         self._features = FeatureStore(device, ops, num_slots, width)
         self._recorder = Recorder(self._target, self._features)
-        self._handover = starts.handover
-        shared = starts.opening[:-1]  # each text computes the last one, for its logits
+        self._handover = handover
+        shared = [*opening[:-1]]  # each text computes the last one, for its logits
         self._shared_slots = np.arange(1, len(shared) + 1)
         self._free = list(range(num_slots, len(shared), -1))
         if shared:

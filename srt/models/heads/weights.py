@@ -8,7 +8,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from srt.errors import LaunchError
-from srt.files import write_atomically
+from srt.files import write_together
 from srt.models.config import ModelConfig
 from srt.models.decoder_layer import STACKED_MATRICES, bias_shapes, matrix_shapes
 from srt.models.heads.base import Tensors
@@ -167,8 +167,8 @@ def write_head(folder: Path, head: HeadConfig, model: ModelConfig, tensors: Tens
         if "lm_head.weight" not in stored:  # only then does SGLang borrow the target's
             settings = msgspec.json.decode(config) | {"draft_vocab_size": None}
             config = msgspec.json.format(msgspec.json.encode(settings)) + b"\n"
-    write_atomically(folder / "model.safetensors", save(stored, {"format": "pt"}))
-    write_atomically(folder / "config.json", config)
+    weights = save(stored, {"format": "pt"})
+    write_together({folder / "model.safetensors": weights, folder / "config.json": config})
 
 
 def _as_stored(tensor: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """What earlier releases stored opens whole. fixtures/releases/README.md says how it was made."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -11,17 +10,15 @@ from safetensors.torch import load_file
 from srt.cli import main
 from srt.sampling.params import SamplingParams
 from support.ci_register import register_cpu_ci, run_file
+from support.released_files import RELEASES, enter_a_copy
 from support.watched_head import WatchedHead
 
 register_cpu_ci(est_time=5, suite="base-a-test-cpu")
 
-RELEASES = Path(__file__).parents[2] / "fixtures/releases"
-
 
 @pytest.fixture(autouse=True)
 def _in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(RELEASES, tmp_path / "releases"))
-    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    enter_a_copy(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("head", ["graft-1", "graft-2", "eagle-1", "eagle3-1"])

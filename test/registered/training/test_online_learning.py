@@ -52,6 +52,12 @@ def start(target, head=None, folder=None):
     return InProcess(target, dtype="float32", max_total_tokens=2048, **draft, **learning)
 
 
+def end(engine):
+    """As the end of its process would, once its saves are done."""
+    engine.worker.learner._saver.shutdown()
+    engine.worker.learner._folder.close()
+
+
 def requests(count, seed):
     rng = random.Random(seed)
     return [([2, 3, *rng.choices(range(2, 16), k=3)], GREEDY) for _ in range(count)]
@@ -76,7 +82,7 @@ def test_new_prompts_take_fewer_rounds_also_after_a_restart(
     assert texts == plain == rounds_and_texts(start(target))[1]
     assert after < 0.95 * before
 
-    engine.worker.learner._saver.shutdown()
+    end(engine)
     saved = sorted(path.name for path in (tmp_path / "learned").iterdir())
     assert saved == ["config.json", "learned-while-serving", "model.safetensors"]
     assert rounds_and_texts(start(target, heads[kind], tmp_path / "learned")) == (after, plain)
@@ -169,6 +175,8 @@ def test_a_real_server_learns_between_requests(target, heads, tmp_path):
         wait_for((tmp_path / "config.json").exists)
         assert "Adopted a better head" in server.log()
         server.assert_no_slot_leaks()
+        with pytest.raises(LaunchError, match="is in use by another server"):
+            start(target, heads["eagle3"], tmp_path)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,95 @@
+"""After training: stores the new head, and leaves the best one known as the target's default."""
+
+import shlex
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from srt.errors import LaunchError
+from srt.models.config import ModelConfig
+from srt.speculative.head_catalog import (
+    KnownHead,
+    forget_head,
+    remember_head,
+    stock_head,
+    trained_head,
+)
+from srt.training.held_out import CHAIN_DEPTH, HeldOut
+from srt.training.output_folder import OutputFolder
+
+Scores = dict[KnownHead, float]
+
+_TIE = 0.01  # scores this near to each other differ by chance
+
+
+def settle_default(
+    target: ModelConfig, output: OutputFolder, held_out: HeldOut, write: Callable[[Path], None]
+) -> None:
+    """`write` puts the new head into a folder."""
+    trained, stock = trained_head(target), stock_head(target)
+    if trained is None:  # or a note that names the emptied --output would adopt the new head
+        forget_head(target)
+    default = trained or stock
+    scores = _store_and_score(output, held_out, write, [it for it in (trained, stock) if it])
+    [new] = (head for head in scores if head.origin == "new")
+    print(f"Wrote the head to {new.name}. Keep {output.work} to train on with more --minutes.")
+
+    ranked = sorted(scores, key=scores.__getitem__, reverse=True)
+    tied = [it for it in ranked if _keeps_up(scores[it], scores[ranked[0]])]
+    lasting = [it for it in tied if it.name != str(output.runner_up.resolve())]
+    best = next((it for it in lasting if default and it.name == default.name), lasting[0])
+    if best == stock:
+        forget_head(target)
+    is_default = best == stock or remember_head(target, Path(best.name))
+    if len(ranked) > 1:
+        print(f"Tokens a round with {CHAIN_DEPTH} drafts, on {held_out.tokens:,} held-out tokens:")
+        for head in ranked:
+            print(f"  {scores[head]:.3f}  the {head.origin} head, {head.name}")
+    if is_default:
+        verb = "stays" if best == default else "becomes"
+        reason = f", since no other is over {_TIE:.0%} better" if len(ranked) > 1 else ""
+        print(f"The {best.origin} head {verb} the default{reason}.")
+    for head in ranked:
+        words = ["launch_server", "--model-path", target.name, "--speculative-algorithm", "EAGLE"]
+        if head != best or not is_default:
+            words += ["--speculative-draft-model-path", head.name]
+        print(f"This serves with the {head.origin} head: {shlex.join(words)}")
+
+
+def _store_and_score(
+    output: OutputFolder, held_out: HeldOut, write: Callable[[Path], None], rivals: list[KnownHead]
+) -> Scores:
+    """Of the new head and an earlier one in --output, the worse is left as the runner-up.
+    A tie goes to the new one, which has learned from more."""
+    earlier = KnownHead("earlier", str(output.path.resolve()))
+    folder = output.place_for_new_head()
+    write(folder)
+    new = KnownHead("new", str(folder.resolve()))
+
+    is_second = folder != output.path
+    if is_second and earlier not in rivals:
+        rivals = [*rivals, earlier]
+    scores = _score(rivals, held_out)
+    scores[new] = held_out.tokens_a_round(*held_out.read_head(folder)) if scores else 0
+    if is_second and _keeps_up(scores[new], scores.get(earlier, 0)):
+        output.swap_heads()
+        moved = {new: replace(new, name=earlier.name), earlier: replace(earlier, name=new.name)}
+        return {moved.get(head, head): score for head, score in scores.items()}
+    return scores
+
+
+def _keeps_up(score: float, other: float) -> bool:
+    return score * (1 + _TIE) >= other
+
+
+def _score(heads: list[KnownHead], held_out: HeldOut) -> Scores:
+    scores = {}
+    for head in heads:
+        print(f"Comparing with the {head.origin} head, {head.name}.")
+        try:
+            parts = held_out.read_head(head.fetch())
+        except LaunchError as error:  # a server could not start with it either
+            print(f"That one is passed over, since it does not load. {error}")
+        else:
+            scores[head] = held_out.tokens_a_round(*parts)
+    return scores

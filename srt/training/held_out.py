@@ -1,0 +1,67 @@
+"""Scores heads of any kind on the same held-out texts, against the same choices of the target."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from srt.kernels.cpu.ops import threads_for_pytorch
+from srt.model_executor.device import Device
+from srt.models.config import ModelConfig
+from srt.models.heads.base import Tensors
+from srt.models.heads.configs import HeadConfig
+from srt.models.heads.folder import read_head_config
+from srt.models.heads.weights import read_head_weights
+from srt.training.examples import ANSWER_WEIGHT, Example, ExampleFolder, steps_of
+from srt.training.fit import split_examples
+from srt.training.pupil import student_for
+from srt.training.starts import Start
+from srt.training.student import Agreement
+from srt.training.writer import Writer
+
+CHAIN_DEPTH = 4  # the deepest that every kind is examined at
+_MAX_TOKENS = 8000  # which know an acceptance to half a point
+_MIN_ANSWER_TOKENS = 500  # with fewer, as after a short run, prompts count too
+
+
+class HeldOut:
+    def __init__(
+        self,
+        folder: ExampleFolder,
+        feature_layers: tuple[int, ...],
+        target: ModelConfig,
+        device: Device,
+    ) -> None:
+        """`feature_layers` are those that the examples were recorded with."""
+        _, numbers = split_examples(folder.numbers())
+        examples = next(steps_of(folder.load(numbers), _MAX_TOKENS), [])
+        if _answer_tokens(examples) < _MIN_ANSWER_TOKENS:
+            examples = [replace(it, weights=(it.weights > 0) * ANSWER_WEIGHT) for it in examples]
+        self.tokens = _answer_tokens(examples)
+        self._examples, self._feature_layers = examples, feature_layers
+        self._target, self._device = target, device
+
+    def read_head(self, folder: Path) -> tuple[HeadConfig, ModelConfig, Tensors]:
+        head, model = read_head_config(folder, self._target)
+        return head, model, read_head_weights(folder, head, model)
+
+    def tokens_a_round(self, head: HeadConfig, model: ModelConfig, tensors: Tensors) -> float:
+        """From a chain of the head's drafts."""
+        if not self._examples:
+            return 1.0
+        examples = self._with_features(head.feature_layers)
+        with threads_for_pytorch():
+            student = student_for(head, model, self._target, tensors, examples, self._device.torch)
+            found = student.agreement(student.parameters_from(tensors), examples)
+        return Agreement(found.hits[:CHAIN_DEPTH], found.tokens[:CHAIN_DEPTH]).chain_length
+
+    def _with_features(self, layers: tuple[int, ...]) -> list[Example]:
+        if layers == self._feature_layers:
+            return self._examples
+        starts = (Start(it.token_ids.tolist(), it.weights.tolist()) for it in self._examples)
+        writer = Writer(self._target, layers, self._device)
+        again = dict(writer.write(enumerate(starts), time_is_up=lambda: False))
+        return [replace(it, features=again[i].features) for i, it in enumerate(self._examples)]
+
+
+def _answer_tokens(examples: list[Example]) -> int:
+    """A head has no guess to follow a text's first token."""
+    return sum(int((it.weights[1:] == ANSWER_WEIGHT).sum()) for it in examples)

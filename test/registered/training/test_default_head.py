@@ -1,0 +1,175 @@
+"""After `alula train`, the target's default is the head that does best on the held-out texts."""
+
+import json
+import random
+import re
+import shlex
+import shutil
+import string
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from srt.errors import LaunchError
+from srt.kernels.cpu.ops import CpuOps
+from srt.models.config import load_model_config
+from srt.speculative import head_catalog
+from srt.speculative.head_catalog import choose_head, remember_head
+from srt.training import student
+from srt.training.eagle_student import EagleStudent
+from srt.training.optimizer import Optimizer
+from support.ci_register import register_cpu_ci, run_file
+from support.plain_graft import PlainGraft
+from support.released_files import enter_a_copy, plant, train
+from support.tiny_models import edit_tensors
+
+register_cpu_ci(est_time=12, suite="base-a-test-cpu")
+
+BARELY, WELL = "--examples 2 --epochs 1", "--examples 21 --epochs 2"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_copy(tmp_path, monkeypatch):
+    enter_a_copy(tmp_path, monkeypatch)
+    monkeypatch.setattr(head_catalog, "SHIPPED_HEADS", Path("shipped").absolute())
+    monkeypatch.setattr(EagleStudent, "lessons_a_step", 1)  # more steps from few examples
+    letters = random.Random(1).choices
+    rows = ({"text": "".join(letters(string.ascii_lowercase, k=100))} for _ in range(21))
+    plant("texts.jsonl", "\n".join(map(json.dumps, rows)))
+
+
+def default():
+    return choose_head(load_model_config("target")).resolve().relative_to(Path.cwd()).as_posix()
+
+
+def figures(output):
+    found = re.findall(r"(\d\.\d+)  the (\w+) head", output)
+    return {origin: float(figure) for figure, origin in found}
+
+
+def draft_path_to_serve(output, origin):
+    [command] = re.findall(rf"serves with the {origin} head: (.*)", output)
+    words = shlex.split(command)
+    return dict(zip(words[1::2], words[2::2], strict=True)).get("--speculative-draft-model-path")
+
+
+def weights_of(folder):
+    return Path(folder, "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("shipped", "flags"),
+    [
+        ("eagle3-1", "--kind eagle3"),
+        ("eagle-1", "--kind eagle3"),
+        ("graft-2", "--kind eagle3"),
+        ("eagle3-1", "--sibling sibling"),
+    ],
+)
+def test_a_barely_trained_head_does_not_replace_a_shipped_one(capsys, shipped, flags):
+    shutil.copytree(shipped, "shipped/head")
+    assert train(f"--output head {BARELY} {flags}") == 0
+    assert default() == "shipped/head"
+    output = capsys.readouterr().out
+    assert "The shipped head stays the default" in output
+    assert figures(output)["shipped"] > figures(output)["new"]
+    assert draft_path_to_serve(output, "shipped") is None
+    assert Path(draft_path_to_serve(output, "new")).samefile("head")
+
+
+def test_a_better_head_replaces_a_shipped_one(capsys):
+    shutil.copytree("eagle3-1", "shipped/head")
+    edit_tensors(Path("shipped/head"), {"norm.weight": -torch.ones(32)})
+    assert train(f"--output head {WELL}") == 0
+    assert default() == "head"
+    output = capsys.readouterr().out
+    assert "The new head becomes the default" in output
+    assert Path(draft_path_to_serve(output, "shipped")).samefile("shipped/head")
+
+
+def test_a_figure_does_not_depend_on_the_kind_that_was_trained(capsys):
+    """The rival reads other layers than the examples hold, but for one run."""
+    shutil.copytree("eagle-1", "shipped/head")
+    found = []
+    for number, flags in enumerate(("--kind eagle", "--kind eagle3", "--sibling sibling")):
+        assert train(f"--output head{number} {BARELY} {flags}") == 0
+        found.append(figures(capsys.readouterr().out)["shipped"])
+    assert found[0] > 1.2
+    assert found == pytest.approx([found[0]] * 3, abs=0.02)
+
+
+def test_a_head_that_is_the_target_itself_gets_every_draft(monkeypatch, capsys):
+    monkeypatch.setattr(CpuOps, "quantizations", ())  # rounding upsets so narrow a model
+    monkeypatch.setattr(student, "compute_dtype", lambda _: torch.float32)
+    graft = PlainGraft(Path("target"), Path("target"))
+    graft.tensors.update({name: 0 * tensor for name, tensor in graft.tensors.items()})
+    Path("shipped/head").mkdir(parents=True)
+    graft.write(Path("shipped/head"))
+    assert train(f"--output head {BARELY}") == 0
+    assert figures(capsys.readouterr().out)["shipped"] == pytest.approx(5, abs=0.3)  # KV is 16-bit
+
+
+def test_the_users_better_head_stays_and_a_worse_one_gives_way(capsys):
+    remember_head(load_model_config("target"), Path("eagle-1"))
+    assert train(f"--output barely {BARELY}") == 0
+    assert default() == "eagle-1"
+    assert "The earlier head stays the default" in capsys.readouterr().out
+
+    remember_head(load_model_config("target"), Path("barely"))
+    shutil.copytree("eagle-1", "shipped/head")
+    assert train(f"--output again {BARELY} --epochs 2") == 0
+    assert default() == "shipped/head"
+
+
+def test_a_deleted_default_does_not_pass_its_place_to_the_next_head_in_its_folder():
+    remember_head(load_model_config("target"), Path("head"))
+    shutil.copytree("eagle3-1", "shipped/head")
+    assert train(f"--output head {BARELY}") == 0
+    assert default() == "shipped/head"
+
+
+def test_a_tie_leaves_the_default_where_it_is():
+    for output in ("first", "second"):
+        assert train(f"--output {output} {BARELY}") == 0
+    assert default() == "first"
+
+
+@pytest.mark.parametrize("is_reachable", [True, False])
+def test_a_published_head_is_compared_if_it_can_be_had(monkeypatch, capsys, is_reachable):
+    def fetch_head(name):
+        if not is_reachable:
+            raise LaunchError(f"{name} cannot be fetched.")
+        return Path("eagle3-1")
+
+    monkeypatch.setitem(head_catalog.PUBLISHED_HEADS, "target", "someone/head")
+    monkeypatch.setattr(head_catalog, "fetch_head", fetch_head)
+    assert train(f"--output head {BARELY}") == 0
+    assert default() == ("eagle3-1" if is_reachable else "head")
+    assert ("someone/head cannot be fetched" in capsys.readouterr().out) != is_reachable
+
+
+def test_more_training_replaces_a_head_only_with_a_better_one(monkeypatch, capsys):
+    assert train(f"--output head {BARELY}") == 0
+    barely = weights_of("head")
+    assert train(f"--output head {WELL}") == 0
+    good, improved = weights_of("head"), capsys.readouterr().out
+    assert good != barely
+
+    step = Optimizer.step
+    monkeypatch.setattr(Optimizer, "step", lambda self, scale: step(self, -5 * scale))  # uphill
+    kept = weights_of("head/work/runner-up") if Path("head/work/runner-up").exists() else None
+    assert train(f"--output head {WELL} --epochs 3") == 0
+    assert weights_of("head") == good
+    assert default() == "head"
+
+    assert kept == barely
+    assert draft_path_to_serve(improved, "earlier").endswith("runner-up")
+    worse = Path(draft_path_to_serve(capsys.readouterr().out, "new"))
+    learned = load_file("head/work/weights.safetensors")["fc.weight"]
+    assert load_file(worse / "model.safetensors")["fc.weight"].equal(learned)
+
+
+if __name__ == "__main__":
+    raise SystemExit(run_file(__file__))
