@@ -130,7 +130,7 @@ SETTINGS = {
         "--chat-template chatml --tool-call-parser llama3 --reasoning-parser deepseek-r1 "
         "--mem-fraction-static 0.9 --max-total-tokens 600 --disable-radix-cache "
         "--max-running-requests 4 --max-queued-requests 9 --chunked-prefill-size -1 "
-        "--attention-backend torch_native --enable-deterministic-inference --disable-cuda-graph",
+        "--attention-backend cpu --enable-deterministic-inference --disable-cuda-graph",
         {
             "tokenizer_path": "DRAFT",
             "trust_remote_code": True,
@@ -155,7 +155,7 @@ SETTINGS = {
             "max_running_requests": 4,
             "max_queued_requests": 9,
             "chunked_prefill_size": -1,
-            "attention_backend": "torch_native",
+            "attention_backend": "cpu",
             "enable_deterministic_inference": True,
             "disable_cuda_graph": True,
             "speculative_algorithm": None,
@@ -234,8 +234,9 @@ SETTINGS = {
         _STANDALONE | _tree(3, 1, 4) | {"speculative_max_model_len": 64, "dtype": "float16"},
     ),
     "llama.cpp's draft": (
-        "--spec-type draft-simple -md DRAFT --draft-max 2 --dtype bfloat16",
-        _STANDALONE | _tree(2, 1, 3) | {"dtype": "bfloat16"},
+        "--spec-type draft-simple -md DRAFT --draft-max 2 --dtype bfloat16 "
+        "--attention-backend torch_native",
+        _STANDALONE | _tree(2, 1, 3) | {"dtype": "bfloat16", "attention_backend": "torch_native"},
     ),
     "llama.cpp's newer names": (
         "--spec-type draft-simple --spec-draft-model DRAFT --spec-draft-n-max 4",
