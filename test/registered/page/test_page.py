@@ -187,7 +187,7 @@ def test_stop_ends_the_request(page, server):
         if (document.querySelector(".tokens span")) document.getElementById("stop").click();
     }).observe(document.getElementById("transcript"), {childList: true, subtree: true})""")
     expect(send(page, "Tell a long story.")).to_contain_text("Stopped")
-    expect(page.get_by_role("button", name="Send")).to_be_visible()
+    expect(page.get_by_role("button", name="Send")).to_be_enabled()
     server.assert_no_slot_leaks()
 
 
@@ -242,6 +242,11 @@ def test_a_server_with_a_key_and_no_speculation(browser, tmp_path):
         assert set(origins_of(answer.locator("[data-origin]"))) == {"target"}
         assert text_of(answer) == api_text(server, "hello")
         expect(page.locator("#round-summary")).to_contain_text("Nothing was drafted")
+        expect(answer.get_by_role("button")).to_be_hidden()
+        server.process.terminate()
+        server.process.wait(60)
+        expect(send(page, "again")).to_have_text("The server does not answer.")
+        expect(page.get_by_label("Message")).to_have_value("again")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ export class Answer {
   text = "";
   figures = {};
   tokens = 0;
+  measuredSpeedup = NaN; // until a rerun
   #first = null; // {seconds, tokens} of the first event and of the latest
   #latest = null;
 
@@ -21,6 +22,11 @@ export class Answer {
     this.figures = figures;
     this.#latest = { seconds, tokens: this.tokens };
     this.#first ??= this.#latest;
+  }
+
+  /** Its place in the conversation, from 1. */
+  get number() {
+    return this.request.messages.filter(({ role }) => role === "user").length;
   }
 
   /** Of decoding alone, by the server's clock. NaN until there are two events. */
@@ -70,10 +76,6 @@ export class AnswerView {
   summarize(...more) {
     const { tokens, rounds } = this.answer;
     const passes = rounds.length === 1 ? "1 pass" : `${rounds.length} passes`;
-    this.status.replaceChildren(`${count(tokens, "token")} from ${passes}. `, ...more);
-  }
-
-  showError(message) {
-    this.status.replaceChildren(html("span", { class: "error" }, message));
+    this.status.replaceChildren(tokens ? `${count(tokens, "token")} from ${passes}. ` : "", ...more);
   }
 }

@@ -1,68 +1,67 @@
-// The page's two routes, which ../routes.py serves.
+// The page's two routes, which ../routes.py serves. Every error's message is fit to be shown.
 
-import { byId } from "./dom.js";
+import { askForKey, key } from "./key.js";
+
+const STATE_TIMEOUT_MS = 10_000;
+const UNREACHABLE = "The server does not answer.";
+const CUT_OFF = "The connection to the server was lost.";
+const UNREADABLE = "The server's reply could not be read.";
 
 // Keeps this tab's prefix cache and n-grams apart from everyone else's.
 const visitor = crypto.getRandomValues(new Uint32Array(4)).join("-");
 
-let key = null;
-let asking = null;
-
-export const readState = async () => (await call("page/state")).json();
+export async function readState(mayAskForKey) {
+  const options = () => ({ signal: AbortSignal.timeout(STATE_TIMEOUT_MS) });
+  const response = await call("page/state", options, mayAskForKey);
+  return parse(await response.text().catch(failWith(CUT_OFF)));
+}
 
 export async function* chat(request, signal) {
-  const response = await call("page/chat", {
-    method: "POST",
-    body: JSON.stringify({ ...request, visitor }),
-    signal,
-  });
+  const body = JSON.stringify({ ...request, visitor });
+  const response = await call("page/chat", () => ({ method: "POST", body, signal }), true);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
-  for (let read; !(read = await reader.read()).done; ) {
-    const events = (unfinished + read.value).split("\n\n");
-    unfinished = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
-      if (data === "[DONE]") return;
-      const event = JSON.parse(data);
+  for (let read; !(read = await reader.read().catch(failWith(CUT_OFF))).done; ) {
+    const lines = (unfinished + read.value).split("\n");
+    unfinished = lines.pop();
+    for (const line of lines.filter((line) => line.startsWith("data: "))) {
+      const event = parse(line.slice("data: ".length));
       if (event.error) throw new Error(event.error.message);
       yield event;
+      if (event.finish) return;
     }
   }
-  throw new Error("The connection closed before the answer ended.");
+  throw new Error(CUT_OFF);
 }
 
-async function call(path, options = {}) {
+/** `options` is called for each try, so that time spent in the dialog is no timeout. */
+async function call(path, options, mayAskForKey) {
   for (;;) {
+    const sent = key;
     const headers = { "Content-Type": "application/json" };
-    if (key !== null) headers.Authorization = `Bearer ${asHeaderBytes(key)}`;
-    const response = await fetch(path, { ...options, headers });
+    if (sent !== null) headers.Authorization = `Bearer ${asHeaderBytes(sent)}`;
+    const response = await fetch(path, { ...options(), headers }).catch(failWith(UNREACHABLE));
     if (response.ok) return response;
-    if (response.status !== 401 || !(await askForKey())) throw await failure(response);
+    if (response.status !== 401) {
+      const body = await response.json().catch(() => null);
+      throw new Error(body?.message ?? `The server failed with status ${response.status}.`);
+    }
+    if (sent === key && !(mayAskForKey && (await askForKey()))) {
+      throw new Error("This server needs an API key. Send a message to give it.");
+    }
   }
 }
 
+function parse(text) {
+  try {
+    return JSON.parse(text);
+  } catch (cause) {
+    throw new Error(UNREADABLE, { cause });
+  }
+}
+
+const failWith = (message) => (cause) => {
+  throw new Error(message, { cause });
+};
+
 const asHeaderBytes = (text) => String.fromCharCode(...new TextEncoder().encode(text));
-
-async function failure(response) {
-  const body = await response.json().catch(() => ({}));
-  const error = new Error(body.message ?? `The server answered ${response.status}.`);
-  return Object.assign(error, { status: response.status });
-}
-
-/** Resolves to whether a key was given. Requests that are refused together share one dialog. */
-function askForKey() {
-  const dialog = byId("key-dialog");
-  return (asking ??= new Promise((resolve) => {
-    byId("key-hint").textContent =
-      key === null ? "It is the one given to --api-key." : "That key was refused.";
-    byId("key").value = "";
-    dialog.onclose = () => {
-      const given = byId("key").value;
-      key = given || null;
-      asking = null;
-      resolve(Boolean(given));
-    };
-    dialog.oncancel = () => (byId("key").value = "");
-    dialog.showModal();
-  }));
-}

@@ -6,12 +6,15 @@ const DEPTHS = { least: 6, most: 12 };
 
 export function showAnswerFigures(answer) {
   const rounds = answer?.rounds.slice(1) ?? [];
+  byId("speed").firstElementChild.textContent =
+    answer ? `Speed-up, answer ${answer.number}` : "Speed-up";
   fillCard("speed", ...speed(answer));
   fillCard("depths", depths(rounds));
   fillCard("times", ...times(answer?.figures ?? {}));
 }
 
 export function showServerFigures(state) {
+  if (!state) return fillCard("kv", note("Not known while the server is out of reach"));
   const { used_slots: used, cached_slots: cached, free_slots: free } = state;
   const format = (slots) => slots.toLocaleString("en");
   fillCard(

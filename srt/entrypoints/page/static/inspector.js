@@ -16,8 +16,8 @@ export class Inspector {
 
   constructor() {
     const timeline = byId("timeline");
-    byId("previous").onclick = () => this.#pick(this.#view, this.#index - 1);
-    byId("next").onclick = () => this.#pick(this.#view, this.#index + 1);
+    byId("previous").onclick = () => this.#view && this.#pick(this.#view, this.#index - 1);
+    byId("next").onclick = () => this.#view && this.#pick(this.#view, this.#index + 1);
     timeline.onkeydown = (event) => this.#step(this.#view, event);
     timeline.onclick = (event) => this.#click(this.#view, event);
     new ResizeObserver(() => this.#drawRound()).observe(byId("round"));
@@ -30,7 +30,7 @@ export class Inspector {
     byId("round-summary").textContent = "Send a message, then click any token to see a real one.";
     this.#drawRound();
     byId("timeline").replaceChildren();
-    byId("previous").disabled = byId("next").disabled = true;
+    byId("previous").ariaDisabled = byId("next").ariaDisabled = true;
     showAnswerFigures(null);
   }
 
@@ -41,6 +41,11 @@ export class Inspector {
       if (this.#click(view, event)) byId("round").scrollIntoView({ block: "nearest" });
     };
     this.#following = true;
+  }
+
+  /** Turns to an answer that has ended, and keeps the chosen round if it is one of its own. */
+  select(view) {
+    this.#pick(view, view === this.#view ? this.#index : view.answer.showpiece);
   }
 
   /** Call when an answer has grown or ended. */
@@ -99,8 +104,8 @@ export class Inspector {
 
     const last = answer.rounds.length - 1;
     Object.assign(timeline, { ariaValueMax: last, ariaValueNow: this.#index });
-    byId("previous").disabled = this.#index === 0;
-    byId("next").disabled = this.#index === last;
+    byId("previous").ariaDisabled = this.#index === 0;
+    byId("next").ariaDisabled = this.#index === last;
     byId("round-title").textContent = this.#index ? `Round ${this.#index} of ${last}` : "The prompt";
     showAnswerFigures(answer);
   }
