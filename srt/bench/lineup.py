@@ -17,6 +17,7 @@ _DEFAULT_FLAGS = [
     *("--host", "127.0.0.1"),
     *("--port", "0"),
 ]
+_ACCESS_FLAGS = ("admin_api_key", "allowed_origins", "allowed_hosts", "trusted_proxies")
 _STEPS, _TOPK, _NODES = 5, 4, 12
 
 # Servers by name, which should all give the same texts. The first decodes plainly.
@@ -32,6 +33,10 @@ def line_up(server_flags: list[str], backends: list[str]) -> list[Comparison]:
         raise LaunchError(
             "--api-key, --dp-size and --nnodes cannot be used: the bench starts one server here."
         )
+    for name in _ACCESS_FLAGS:
+        if getattr(args, name):
+            flag = "--" + name.replace("_", "-")
+            raise LaunchError(f"{flag} cannot be used: the bench is its servers' only client.")
     if (args.host, args.port) != ("127.0.0.1", 0):
         raise LaunchError("--host and --port cannot be used: the bench takes free loopback ports.")
     if not backends:

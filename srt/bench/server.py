@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
+from srt.access_flags import KEY_VARIABLES
 from srt.bench.lineup import to_flags
 from srt.errors import LaunchError
 from srt.server_args import ServerArgs
@@ -25,6 +26,7 @@ def running_server(args: ServerArgs) -> Iterator[str]:
     # The server must import what we do, and not what lies in the working folder.
     command = [sys.executable, "-P", "-m", "srt.launch_server", *to_flags(replace(args, port=port))]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = {name: it for name, it in environment.items() if name not in KEY_VARIABLES}
     with running(command, lambda: _is_listening(args.host, port), environment):
         yield f"http://{args.host}:{port}"
 

@@ -12,7 +12,6 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from srt.entrypoints.responses import error_response
 from srt.managers.children import first_of
 from srt.replicas.envelope import (
     ENVELOPE_PATH,
@@ -32,12 +31,14 @@ logger = logging.getLogger(__name__)
 
 # The router holds several copies of what it carries. A larger body goes past it.
 _MAX_ROUTED_BYTES = 1 << 20
-_HANG_UP_SECONDS = 5
 _NO_ANSWER = "No replica answered."
 
 
 class Front:
-    def __init__(self, router: Router, whole_server_routes: dict[str, Merge]) -> None:
+    def __init__(
+        self, router: Router, whole_server_routes: dict[str, Merge], shares_caches: bool = False
+    ) -> None:
+        self._shares_caches = shares_caches
         self._router = router
         self._merges = whole_server_routes
         self._stopped = asyncio.Event()
@@ -47,45 +48,44 @@ class Front:
         self._stopped.set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Goes behind `guard`, which names the caller and answers for an HTTPException."""
         try:
             body = await read_bytes(Request(scope, receive))
-            envelope = Envelope.of(scope)
-            if merge := self._merges.get(envelope.path):
-                await self._ask_all(envelope, body, merge, send)
-            else:
-                await self._ask_one(envelope, body, receive, send)
         except ClientDisconnect:
-            pass
-        except HTTPException as error:
-            refusal = error_response(scope["path"], error.status_code, error.detail)
-            refusal.headers.update(error.headers or {})
-            await refusal(scope, receive, send)
+            return
+        envelope = Envelope.of(scope)
+        if merge := self._merges.get(envelope.path):
+            await self._ask_all(envelope, body, merge, send)
+        else:
+            await self._ask_one(envelope, body, receive, send)
 
     async def _ask_one(
         self, envelope: Envelope, body: bytearray, receive: Receive, send: Send
     ) -> None:
-        is_whole = False
+        replying_port = None
 
         async def relay() -> None:
-            nonlocal is_whole
+            nonlocal replying_port
             async with await first_of(self._route(envelope, body), self._until_stopped()) as reply:
                 head = _head(reply)
+                replying_port = head.port
                 await _start(send, head.status, head.headers)
                 try:
                     async for piece in reply.content.iter_any():
                         await send({"type": "http.response.body", "body": piece, "more_body": True})
                 except aiohttp.ClientError:  # left unfinished, so the client sees it too
                     logger.warning("The replica on port %d broke off a reply", head.port)
+                    replying_port = None
                     return
-            is_whole = True
+            replying_port = None
             await send({"type": "http.response.body"})
 
         async def disconnect() -> None:
             await receive()  # the body has been read, so nothing else can come
 
         await first_of(relay(), disconnect())
-        if not is_whole:
-            await self._hang_up(envelope)
+        if replying_port:
+            await self._hang_up(replying_port, envelope)
 
     async def _route(self, envelope: Envelope, body: bytearray) -> aiohttp.ClientResponse:
         try:
@@ -101,16 +101,11 @@ class Front:
         await self._stopped.wait()
         raise HTTPException(503, "The server is shutting down.")
 
-    async def _hang_up(self, envelope: Envelope) -> None:
+    async def _hang_up(self, port: int, envelope: Envelope) -> None:
         """Once a reply has begun, the router passes a disconnect on only at the next byte."""
-
-        async def tell(port: int) -> None:
-            url = f"{loopback_url(port)}{HANG_UP_PATH}?{envelope.id}"
-            with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-                async with asyncio.timeout(_HANG_UP_SECONDS):
-                    (await self._router.session.post(url)).release()
-
-        await asyncio.gather(*map(tell, self._router.replica_ports.values()))
+        url = f"{loopback_url(port)}{HANG_UP_PATH}?{envelope.id}"
+        with contextlib.suppress(aiohttp.ClientError):  # then the replica has ended
+            (await self._router.session.post(url)).release()
 
     async def _ask_all(self, envelope: Envelope, body: bytearray, merge: Merge, send: Send) -> None:
         """Replies with the first failure, or else with the bodies merged."""
@@ -135,8 +130,8 @@ class Front:
         await send({"type": "http.response.body", "body": content})
 
     async def _post_to_router(self, envelope: Envelope) -> aiohttp.ClientResponse:
-        router = self._router
-        prompt = routing_text(envelope.body, envelope.caller, router.secret)
+        router, caller = self._router, None if self._shares_caches else envelope.caller
+        prompt = routing_text(envelope.body, caller, router.secret)
         return await self._post(router.port, msgspec.json.encode(Completion(envelope, prompt)))
 
     async def _post_to_replica(

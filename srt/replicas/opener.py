@@ -4,6 +4,7 @@ import asyncio
 import hmac
 
 import msgspec
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -51,6 +52,9 @@ class EnvelopeOpener:
         try:
             envelope, body = await _read(Request(outer, receive))
         except ClientDisconnect:
+            return
+        except HTTPException as error:  # it has no connection to spare, and another replica may
+            await Response(status_code=error.status_code)(outer, receive, send)
             return
         hang_up, more_body = asyncio.Event(), True
 

@@ -11,22 +11,23 @@ import msgspec
 from srt.entrypoints.callers import Caller
 
 # The fields by which any protocol sets one user's cache apart from another's.
-_IDENTITY_FIELDS = (
-    *("user", "safety_identifier", "metadata", "visitor"),
-    *("cache_salt", "extra_key", "prompt_cache_key"),
-)
+_SALT_FIELDS = ("cache_salt", "extra_key", "prompt_cache_key", "visitor")
+_USER_FIELDS = ("user", "safety_identifier", "metadata")
 _MIN_MATCH_BYTES = 40  # all chats begin with `[{"role": "user", "content": "`
 _GROWTH = 1.05  # of one start over the last, which gives about 200 for a megabyte
 _FIRST_CHARACTER, _CHARACTERS = 0x10000, 1 << 20  # all those above the surrogates' plane
 
 
-def routing_text(body: bytes, caller: Caller, secret: str) -> str:
+def routing_text(body: bytes, caller: Caller | None, secret: str) -> str:
+    """caller: None if callers and users share their caches"""
     try:
         fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
     except (ValueError, RecursionError):  # the replica says what is wrong with it
         fields = {}
-    identity = [bytes(fields.pop(name, b"")) for name in _IDENTITY_FIELDS]
-    digest = hashlib.blake2b(msgspec.msgpack.encode([caller, identity]), key=secret.encode())
+    salts = [bytes(fields.pop(name, b"")) for name in _SALT_FIELDS]
+    users = [bytes(fields.pop(name, b"")) for name in _USER_FIELDS]
+    identity = [salts] if caller is None else [salts, caller.owner, users]
+    digest = hashlib.blake2b(msgspec.msgpack.encode(identity), key=secret.encode())
     content = _content([*map(bytes, fields.values())])
     characters, start, end = [], 0, _MIN_MATCH_BYTES
     while start <= len(content):

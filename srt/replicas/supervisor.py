@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from srt.entrypoints.app_server import AppServer
+from srt.entrypoints.connections import connection_limit
 from srt.entrypoints.guards import guard
 from srt.entrypoints.port import claim_port
 from srt.errors import LaunchError
@@ -32,6 +33,7 @@ def serve_replicas(args: ServerArgs) -> None:
     async def run() -> None:
         await _Supervisor(args).run(public)
 
+    connection_limit()  # which raises the limit on open files, for the router to inherit
     with claim_port(args.host, args.port) as public:
         find_draft(args, load_model_config(args.model_path, args.revision))  # downloads, once
         asyncio.run(run())
@@ -68,7 +70,7 @@ class _Supervisor:
     async def _serve(self, public: socket.socket, router: Child) -> None:
         args = self._args
         flags = {name: getattr(args, name) for name in self._own_flags(0)}
-        front = Front(self._router, whole_server_routes(flags))
+        front = Front(self._router, whole_server_routes(flags), args.enable_cache_sharing)
 
         def end_requests() -> None:
             front.stop()

@@ -103,6 +103,7 @@ def test_each_backend_runs_plain_a_chain_and_a_tree(flags, chain, tree):
         (["--port", "30000"], "--port cannot be used"),
         (["--config", "a.yaml"], "--config cannot be used"),
         (["--api-key", "k"], "--api-key, --dp-size and --nnodes cannot"),
+        (["--admin-api-key", "k"], "--admin-api-key cannot"),
         (["--attention-backends", "cpu", "--attention-backend", "cpu"], "not both"),
         (["--attention-backends", "cpu", *tree_flags(3, 1, 4)], "topk above 1"),
         (["--attention-backends", "cpu", "--ngram-prompt-lookup-min", "2"], "no n-gram flags"),

@@ -293,6 +293,13 @@ def test_those_who_share_no_cache_share_no_routing_text(field):
     assert text_of(chat("a" * 500, **{field: "x"}))[0] != text_of(chat("a" * 500))[0]
 
 
+def test_where_caches_are_shared_only_a_salt_sets_a_routing_text_apart():
+    plain, of_user, salted = (
+        chat("a" * 500, **it) for it in ({}, {"user": "x"}, {"extra_key": "x"})
+    )
+    assert text_of(of_user, None) == text_of(plain, None) != text_of(salted, None)
+
+
 @pytest.mark.parametrize(
     "body",
     [
