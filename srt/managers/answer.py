@@ -2,6 +2,7 @@
 
 from srt.managers.detokenizer import Detokenizer
 from srt.managers.messages import Finish
+from srt.managers.stop_finder import StopFinder, StopMatch
 from srt.sampling.params import SamplingParams
 
 
@@ -17,6 +18,8 @@ class Answer:
         self._text = ""  # decoded and not yet taken
         self._characters_taken = 0
         self._offsets: list[int] = []
+        # A stop string counts in the text as it is shown, and with skipped tokens spelt out.
+        self._in_shown, self._in_spelt = StopFinder(sampling.stop), StopFinder(sampling.stop)
         if not sampling.starts_text:
             detokenizer.begin_mid_text()
 
@@ -36,8 +39,10 @@ class Answer:
 
     def take_text(self) -> str:
         """The new text, less any ending that could still grow into a stop string."""
-        stops = () if self.finish else self._sampling.stop
-        cut = min((_partial_match(self._text, stop) for stop in stops), default=len(self._text))
+        cut = len(self._text)
+        if self._sampling.stop and not self.finish:
+            safe_length = min(self._in_shown.safe_length, self._in_spelt.safe_length)
+            cut = safe_length - self._characters_taken
         text, self._text = self._text[:cut], self._text[cut:]
         self._characters_taken += cut
         return text
@@ -51,30 +56,24 @@ class Answer:
         sampling = self._sampling
         may_stop = self._length >= sampling.min_new_tokens
         is_stop_token = may_stop and token_id in self._stop_ids
-        searched = len(self._text)
         self._length += 1
         if sampling.logprobs:
-            self._offsets.append(self._characters_taken + searched)
-        if sampling.no_stop_trim or not is_stop_token:
-            self._text += self._detokenizer.push(token_id)
+            self._offsets.append(self._characters_taken + len(self._text))
+        is_trimmed = is_stop_token and not sampling.no_stop_trim
+        piece = "" if is_trimmed else self._detokenizer.push(token_id)
+        self._text += piece
+        match = self._find_stop(token_id, piece) if sampling.stop else None
 
         if is_stop_token:
             self.end(Finish("stop", matched=token_id))
-        elif may_stop and (match := _first_match(self._text, sampling.stop, searched)):
-            start, stop = match
-            self._text = self._text[:start] + (stop if sampling.no_stop_trim else "")
-            self.finish = Finish("stop", matched=stop)
+        elif may_stop and match:
+            length = match.end if sampling.no_stop_trim else match.start
+            self._text = self._text[: length - self._characters_taken]
+            self.finish = Finish("stop", matched=match.stop)
         elif self._length >= sampling.max_new_tokens:
             self.end(Finish("length"))
 
-
-def _first_match(text: str, stops: tuple[str, ...], searched: int) -> tuple[int, str] | None:
-    """The start of the earliest stop string that ends past `searched`, and that string."""
-    matches = ((text.find(stop, max(0, searched - len(stop) + 1)), stop) for stop in stops)
-    return min((match for match in matches if match[0] >= 0), default=None)
-
-
-def _partial_match(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that begins `stop` starts; len(text) if there is none."""
-    starts = range(max(0, len(text) - len(stop) + 1), len(text))
-    return next((start for start in starts if stop.startswith(text[start:])), len(text))
+    def _find_stop(self, token_id: int, piece: str) -> StopMatch | None:
+        skipped = self._detokenizer.skipped_text(token_id)
+        matches = self._in_shown.push(piece), self._in_spelt.push(skipped or piece, not skipped)
+        return min(filter(None, matches), key=lambda match: match.start, default=None)

@@ -53,6 +53,10 @@ class Detokenizer:
         self._characters_out += len(piece)
         return piece
 
+    def skipped_text(self, token_id: int) -> str:
+        """The spelling of a special token that `push` leaves out; empty for any other."""
+        return self._tokenizer.id_to_token(token_id) or "" if token_id in self._skipped_ids else ""
+
     def flush(self) -> str:
         """What is pending once no token will follow."""
         return self._decode()[self._characters_out :]

@@ -55,6 +55,25 @@ def test_stop_string_inside_a_token(no_trim, text, spare):
 
 
 @any_run_length
+@pytest.mark.parametrize("skip", [False, True])
+@pytest.mark.parametrize(
+    ("stop", "text", "kept"),
+    [("<end>", "ab", 3), ("b<end>", "a", 3), ("<end>cd", "ab", 5), ("<e", "ab", 3)],
+)
+def test_a_stop_string_may_spell_a_special_token(stop, text, kept, skip, spare):
+    script = [*b"ab", END, *b"cde"]
+    rig, request = generate(script, spare, stop=(stop,), skip_special_tokens=skip)
+    assert (rig.text(request), rig.token_ids(request)) == (text, script[:kept])
+    assert rig.last(request).finish == Finish("stop", matched=stop)
+
+
+@any_run_length
+def test_a_skipped_token_does_not_hide_a_stop_string(spare):
+    rig, request = generate([*b"ab", END, *b"cde"], spare, stop=("bc",))
+    assert (rig.text(request), rig.last(request).finish.matched) == ("a", "bc")
+
+
+@any_run_length
 @pytest.mark.parametrize("position", range(10))
 @pytest.mark.parametrize("no_trim", [False, True])
 def test_stop_token_is_counted_but_not_shown(position, no_trim, spare):
