@@ -3,12 +3,13 @@
 import asyncio
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
 from fastapi import Request
 
+from srt.entrypoints.json_size import JsonSize
 from srt.errors import RequestError
 
 S = TypeVar("S", bound=msgspec.Struct)
@@ -21,31 +22,44 @@ MAX_ANSWERS = 1024  # prompts times `n`
 
 _SMALL_BODY_BYTES = 2**18
 _MAX_DEPTH = 128
+_MAX_QUOTED = 200  # characters of a client's name or value, in an error
 
 
 async def read_body(request: Request) -> dict[str, Any]:
     data = bytearray()  # request.body() would keep it for as long as the answer takes
+    size = JsonSize()
     async for chunk in request.stream():
-        data += chunk
+        if not size.excess:  # the rest is still read, or some clients would never see the reply
+            size.add(chunk)
+            data += chunk
+    if size.excess:
+        raise RequestError("body", f"holds {size.excess}")
     if len(data) <= _SMALL_BODY_BYTES:
         return parse_body(data)
-    return await asyncio.to_thread(parse_body, data)  # so that other streams get turns
+    # Python's parser would first copy it into a string of up to four times the size.
+    return await asyncio.to_thread(_parse_object, data, msgspec.json.decode)
 
 
 def parse_body(data: bytes | bytearray) -> dict[str, Any]:
-    try:
-        # Python's parser lets NaN and lone surrogates through, so we can say where they are.
-        body = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise RequestError("body", f"is not valid JSON: {error}") from error
-    if not isinstance(body, dict):
-        raise RequestError("body", "must be a JSON object")
+    """Python's parser lets NaN and lone surrogates through, so we can say where they are."""
+    body = _parse_object(data, json.loads)
     for name, value in body.items():
-        check_depth(value, name)
         try:
             msgspec.json.encode([name, value])
         except UnicodeEncodeError as error:
             raise RequestError(name, "holds a lone surrogate, which is not text") from error
+    return body
+
+
+def _parse_object(data: bytes | bytearray, parse: Callable[[Any], Any]) -> dict[str, Any]:
+    try:
+        body = parse(data)
+    except (ValueError, RecursionError) as error:
+        raise RequestError("body", f"is not valid JSON in UTF-8: {error}") from error
+    if not isinstance(body, dict):
+        raise RequestError("body", "must be a JSON object")
+    for name, value in body.items():
+        check_depth(value, name[:_MAX_QUOTED])
     return body
 
 
@@ -84,8 +98,8 @@ def _request_error(message: str, path: str) -> RequestError:
         return RequestError(_join(path, missing[1]), "is required")
     problem, _, place = message.rpartition(" - at `")
     field = place.partition("$.")[2].removesuffix("`").removesuffix("[...]")
-    return RequestError(_join(path, field), problem.replace(" | null", ""))
+    return RequestError(_join(path, field), problem.replace(" | null", "")[:_MAX_QUOTED])
 
 
 def _join(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
+    return f"{path}.{name[:_MAX_QUOTED]}" if path else name[:_MAX_QUOTED]

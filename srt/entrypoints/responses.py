@@ -23,6 +23,7 @@ ABORT_REQUESTED = "The request was aborted through /abort_request."
 _ERROR_TYPES = {
     400: "BadRequestError",
     401: "AuthenticationError",
+    403: "PermissionDeniedError",
     404: "NotFoundError",
     405: "MethodNotAllowedError",
     413: "RequestTooLargeError",
