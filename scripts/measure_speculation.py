@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 import srt
 from srt.bench.prompts import BUILT_IN, pick, read_prompts
@@ -44,7 +44,7 @@ TREES = ((3, 2, 6), (5, 1, 6), (4, 4, 12), (5, 2, 12), (5, 4, 14), (7, 4, 14), (
 class Bench:
     def __init__(self, prompts: Path, scratch: Path, clients: Sequence[int]) -> None:
         self._prompts, self._scratch = read_prompts(prompts), scratch
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(TARGET)
+        self._tokenizer: Any = PreTrainedTokenizerFast.from_pretrained(TARGET)
         self._end_ids = tuple(load_model_config(TARGET).eos_token_ids)
         self._clients, self._seeds = clients, count()
 

@@ -31,6 +31,9 @@ HERMES = ToolFormat("hermes", "<tool_call>", "</tool_call>", "arguments", separa
 LLAMA3 = ToolFormat("llama3", "<|python_tag|>", "", "parameters", separator="; ")
 TOOL_FORMATS = {form.name: form for form in (HERMES, LLAMA3)}
 
+REPLY_MARKERS = (THINK, END_THINK, HERMES.opening, HERMES.closing, LLAMA3.opening)
+RESULT_MARKERS = ("<tool_response>", "</tool_response>")
+
 
 class Thinking(Enum):
     """Whether a reply begins with reasoning."""

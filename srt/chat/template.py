@@ -1,15 +1,18 @@
 """Renders a conversation with the model's chat template, in transformers' Jinja sandbox."""
 
 import inspect
-import logging
 import re
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
-from srt.chat.formats import HERMES, LLAMA3, TOOL_FORMATS, ToolFormat
+from srt.chat.control_tokens import ControlTokens
+from srt.chat.formats import HERMES, LLAMA3, RESULT_MARKERS, TOOL_FORMATS, ToolFormat
 from srt.chat.tool_text import (
     Message,
     with_calls_as_text,
@@ -18,11 +21,9 @@ from srt.chat.tool_text import (
 )
 from srt.errors import LaunchError, RequestError
 from srt.text_files import read_pieces
+from srt.tokenization.model_tokenizer import ModelTokenizer
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-logger = logging.getLogger(__name__)
+Tools = list[dict[str, Any]]
 
 _BUILT_IN = {
     "chatml": (
@@ -39,6 +40,14 @@ _BUILT_IN = {
 # A template is a program, so the way to learn what it does with tools is to show it some.
 _RULE: Message = {"role": "system", "content": "probe_rule"}
 _QUESTION: Message = {"role": "user", "content": "probe_question"}
+_ANSWER: Message = {"role": "assistant", "content": "probe_answer"}
+_RESULT: Message = {"role": "tool", "content": "probe_result", "tool_call_id": "probe0000"}
+_TURNS = (  # a template may refuse some of them
+    [_QUESTION, _ANSWER, _QUESTION],
+    [_RULE, _QUESTION, _ANSWER, _QUESTION],
+    [_RULE | {"role": "developer"}, _QUESTION],
+    [_QUESTION, _ANSWER, _RESULT],
+)
 _TOOL = {
     "type": "function",
     "function": {
@@ -56,7 +65,7 @@ _SIGNS = {
 @dataclass(frozen=True)
 class Chat:
     messages: list[Message]
-    tools: list[dict[str, Any]] = field(default_factory=list)
+    tools: Tools = field(default_factory=list)
     variables: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -64,105 +73,142 @@ class Chat:
 
 class ChatTemplate:
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", choice: str | None, tool_call_parser: str | None
+        self,
+        tokenizer: ModelTokenizer,
+        choice: str | None = None,
+        tool_call_parser: str | None = None,
     ) -> None:
         """`choice` is --chat-template."""
-        self._tokenizer = tokenizer
-        own = tokenizer.chat_template or ""
-        named = own if isinstance(own, dict) else {}
-        self._chosen = None if choice is None else _find_template(choice, _BUILT_IN | named)
-        self._source = self._chosen or "".join(named.values() or own)
-        arguments = inspect.signature(tokenizer.apply_chat_template).parameters
-        self._reserved = {*arguments, "self", "messages", "conversations"} - {"documents"}
+        sources = tokenizer.chat_templates
         if choice is not None:
-            self._check_chosen(choice)
+            sources = {"default": _find_template(choice, _BUILT_IN | sources)}
+        self._source = "".join(sources.values())
 
-        offer, one_call, two_calls = (self._probe(_history(calls)) for calls in range(3))
+        def marked_by(mark: Callable[[str], str]) -> _Renderer:
+            return _Renderer(sources, tokenizer.named_tokens, mark)
+
+        plain = marked_by(str)
+        if choice is not None:
+            _check_chosen(plain, choice)
+        self.controls = ControlTokens(
+            tokenizer,
+            self._source,
+            turns=lambda mark: "".join(map(marked_by(mark).probe, _TURNS)),
+            calls=lambda mark: marked_by(mark).probe(_history(1), [_TOOL]),
+        )
+        self._renderer = marked_by(self.controls.mark)
+
+        offer, one_call, two_calls = (plain.probe(_history(calls), [_TOOL]) for calls in range(3))
         signed = (form for form, sign in _SIGNS.items() if sign.search(offer + one_call))
         form = TOOL_FORMATS[tool_call_parser] if tool_call_parser else next(signed, None)
         self.tool_format: ToolFormat = form or HERMES
         # A template's own way with tools is of no use if it teaches calls that we cannot read.
-        self._shows_tools = form is not None and "probe_tool" in offer
+        self.shows_tools = form is not None and "probe_tool" in offer
         self._shows_call = form is not None and "probe_call0" in one_call
         self._shows_calls = self._shows_call and "probe_call1" in two_calls
         self._shows_results = self._shows_call and "probe_result" in one_call
-        self._has_system_role = _RULE["content"] in self._probe([_RULE, _QUESTION])
-        if self._source:
-            where = "by the chat template" if self._shows_tools else "by the server"
-            logger.info("Tools are described %s, and called as %s", where, self.tool_format.name)
+        self._has_system_role = _RULE["content"] in plain.probe([_RULE, _QUESTION], [_TOOL])
+
+    @property
+    def exists(self) -> bool:
+        return bool(self._source)
 
     def mentions(self, word: str) -> bool:
         return word in self._source
 
     def render(self, chat: Chat) -> str:
-        if not self._source:
+        """The prompt as marked text, which `controls` encodes or unmarks."""
+        if not self.exists:
             raise RequestError(
                 "messages",
                 "the model has no chat template; use /v1/completions, or give --chat-template",
             )
         # These would reach transformers and not the template. One of them replaces the template.
-        if reserved := sorted(self._reserved & chat.variables.keys()):
+        if reserved := sorted(self._renderer.reserved_names & chat.variables.keys()):
             raise RequestError(f"chat_template_kwargs.{reserved[0]}", "is set by the server")
-        messages = [self._as_understood(message) for message in chat.messages]
-        if not self._shows_results:
-            messages = with_results_as_text(messages)
-        tools = chat.tools
-        if tools and not self._shows_tools:
-            messages = with_tools_described(
-                messages, tools, self.tool_format, self._has_system_role
-            )
-            tools = []
+        controls = self.controls
+        messages, tools = self._as_understood(
+            [*map(controls.as_turn, chat.messages)], controls.as_text(chat.tools)
+        )
+        variables = controls.as_text(chat.variables)
         try:
-            return self._apply(
+            text = self._renderer.render(
                 messages,
                 tools=tools or None,
                 add_generation_prompt=chat.add_generation_prompt
                 and not chat.continue_final_message,
                 continue_final_message=chat.continue_final_message,
-                **chat.variables,
+                **variables,
             )
         except Exception as error:  # a template is a program, and may raise anything
-            cause = str(error)[:500]
+            cause = controls.unmark(str(error)[:500])
             raise RequestError("messages", f"the chat template refused them: {cause}") from error
+        return controls.mark_assembled(text)
 
-    def _as_understood(self, message: Message) -> Message:
+    def _as_understood(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
+        """What the template would drop is written into the messages, with the server's markers."""
+        mark, form = self.controls.mark, self.tool_format
+        form = replace(form, opening=mark(form.opening), closing=mark(form.closing))
+        messages = [self._turn_as_understood(message, form) for message in messages]
+        if not self._shows_results:
+            messages = with_results_as_text(messages, *map(mark, RESULT_MARKERS))
+        if tools and not self.shows_tools:
+            return with_tools_described(messages, tools, form, self._has_system_role), []
+        return messages, tools
+
+    def _turn_as_understood(self, message: Message, form: ToolFormat) -> Message:
         if message["role"] == "developer" and not self.mentions("developer"):
             return message | {"role": "system"}
         calls = message.get("tool_calls")
         if calls and not (self._shows_call if len(calls) == 1 else self._shows_calls):
-            return with_calls_as_text(message, self.tool_format)
+            return with_calls_as_text(message, form)
         return message
 
-    def _apply(self, messages: list[Message], **options: Any) -> str:
-        text = self._tokenizer.apply_chat_template(
-            messages, chat_template=self._chosen, tokenize=False, **options
-        )
+
+class _Renderer:
+    """transformers' Jinja environment, for which templates are written. It tokenizes nothing."""
+
+    def __init__(
+        self, sources: dict[str, str], named_tokens: dict[str, str], mark: Callable[[str], str]
+    ) -> None:
+        from transformers import PreTrainedTokenizerFast  # slow to import
+
+        self._engine = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(BPE()))
+        self._engine.chat_template = {name: mark(source) for name, source in sources.items()}
+        self._named_tokens = {name: mark(token) for name, token in named_tokens.items()}
+        arguments = inspect.signature(self._engine.apply_chat_template).parameters
+        self.reserved_names = {*arguments, "self", "messages", "conversations"} - {"documents"}
+
+    def render(self, messages: list[Message], /, **options: Any) -> str:
+        options = self._named_tokens | options
+        text = self._engine.apply_chat_template(messages, tokenize=False, **options)
         assert isinstance(text, str)
         return text
 
-    def _probe(self, messages: list[Message]) -> str:
-        """The prompt with one tool on offer. Empty if the template refuses it."""
+    def probe(self, messages: list[Message], tools: Tools | None = None) -> str:
+        """Empty if the template refuses the conversation."""
         try:
-            return self._apply(messages, tools=[_TOOL], add_generation_prompt=True)
+            return self.render(messages, tools=tools, add_generation_prompt=True)
         except Exception:
             return ""
 
-    def _check_chosen(self, choice: str) -> None:
-        try:
-            text = self._apply([_QUESTION], add_generation_prompt=True)
-        except jinja2.TemplateSyntaxError as error:
-            raise LaunchError(
-                f"--chat-template {choice}, line {error.lineno}: {error.message}"
-            ) from error
-        except Exception as error:
-            if type(error) is jinja2.TemplateError:  # from raise_exception: it wants other messages
-                return
-            raise LaunchError(f"--chat-template {choice} fails on one message: {error}") from error
-        if _QUESTION["content"] not in text:
-            raise LaunchError(
-                f"--chat-template {choice} leaves out the user's message. "
-                "Give a Jinja template that writes `messages`."
-            )
+
+def _check_chosen(renderer: _Renderer, choice: str) -> None:
+    try:
+        text = renderer.render([_QUESTION], add_generation_prompt=True)
+    except jinja2.TemplateSyntaxError as error:
+        raise LaunchError(
+            f"--chat-template {choice}, line {error.lineno}: {error.message}"
+        ) from error
+    except Exception as error:
+        if type(error) is jinja2.TemplateError:  # from raise_exception: it wants other messages
+            return
+        raise LaunchError(f"--chat-template {choice} fails on one message: {error}") from error
+    if _QUESTION["content"] not in text:
+        raise LaunchError(
+            f"--chat-template {choice} leaves out the user's message. "
+            "Give a Jinja template that writes `messages`."
+        )
 
 
 def _history(num_calls: int) -> list[Message]:
@@ -175,7 +221,7 @@ def _history(num_calls: int) -> list[Message]:
         for i in range(num_calls)
     ]
     reply = {"role": "assistant", "content": "", "tool_calls": calls}
-    results = [{"role": "tool", "content": "probe_result", "tool_call_id": c["id"]} for c in calls]
+    results = [_RESULT | {"tool_call_id": call["id"]} for call in calls]
     return [_QUESTION, reply, *results] if calls else [_QUESTION]
 
 

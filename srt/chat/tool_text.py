@@ -38,12 +38,12 @@ def with_calls_as_text(message: Message, form: ToolFormat) -> Message:
     return {key: message[key] for key in message if key != "tool_calls"} | {"content": content}
 
 
-def with_results_as_text(messages: list[Message]) -> list[Message]:
+def with_results_as_text(messages: list[Message], opening: str, closing: str) -> list[Message]:
     """A run of results becomes one user turn, since some templates insist that roles alternate."""
     turns: list[Message] = []
     follows_result = False
     for message in messages:
-        result = f"<tool_response>\n{message['content']}\n</tool_response>"
+        result = f"{opening}\n{message['content']}\n{closing}"
         if message["role"] != "tool":
             turns.append(message)
         elif follows_result:

@@ -1,5 +1,6 @@
 """The body of /generate, which the offline Engine takes too, and how it is submitted."""
 
+import asyncio
 import json
 import uuid
 from collections import Counter
@@ -15,7 +16,7 @@ from srt.entrypoints.native_replies import Answers
 from srt.entrypoints.openai_chat import chat_defaults, plan_chat
 from srt.entrypoints.responses import Json
 from srt.errors import RequestError
-from srt.managers.sampling_options import FieldNames, Hints, SamplingOptions
+from srt.managers.sampling_options import FieldNames, Hints, SamplingOptions, check_batch_texts
 from srt.managers.tokenizer_manager import TokenizerManager
 from srt.sampling.grammar import GrammarKind
 from srt.sampling.params import LogprobOptions, SamplingParams
@@ -62,6 +63,7 @@ class GenerateBody(msgspec.Struct, kw_only=True):
 
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
+    add_special_tokens: bool = True  # to a text
     sampling_params: dict[str, Any] | list[dict[str, Any]] = {}
     rid: Rid | list[Rid] | None = None
     return_logprob: bool | list[bool] = False
@@ -99,17 +101,20 @@ async def submit_generate(
     defaults: SamplingParams | None = None,
 ) -> Answers:
     """Queues every answer, or raises and leaves none."""
-    body = parse_fields(given, GenerateBody, _NEUTRAL_BODY)
-    field, given_prompts = _given_prompts(body)
-    batch = _Batch(given_prompts)
+    body, field, batch = await asyncio.to_thread(_read, given)
     _check_count(manager, batch.size, max_answers, field)
     rids = batch.each(body.rid, "rid")
     logprobs = _logprob_options(body, batch)
     samplings = await _samplings(manager, body, batch, defaults or SamplingParams())
-    _check_count(manager, sum(it.options.n for it in samplings), max_answers, "sampling_params.n")
+    ns = [it.options.n for it in samplings]
+    _check_count(manager, sum(ns), max_answers, "sampling_params.n")
+    if max_answers is not None:
+        check_batch_texts(batch.prompts, ns, field)
     names = [FieldNames(batch.path(field, index)) for index in range(batch.size)]
     prompts = [
-        await manager.encode_text(prompt, name.prompt) if isinstance(prompt, str) else prompt
+        await manager.encode_text(prompt, name.prompt, body.add_special_tokens)
+        if isinstance(prompt, str)
+        else prompt
         for prompt, name in zip(batch.prompts, names, strict=True)
     ]
 
@@ -181,6 +186,12 @@ class _Batch:
 
     def path(self, field: str, index: int) -> str:
         return f"{field}[{index}]" if self.is_list else field
+
+
+def _read(given: Json) -> tuple[GenerateBody, str, _Batch]:
+    body = parse_fields(given, GenerateBody, _NEUTRAL_BODY)
+    field, prompts = _given_prompts(body)
+    return body, field, _Batch(prompts)
 
 
 def _given_prompts(body: GenerateBody) -> tuple[str, object]:

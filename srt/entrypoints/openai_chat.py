@@ -21,7 +21,7 @@ from srt.entrypoints.openai_constraints import (
 from srt.entrypoints.openai_reply import Reply
 from srt.entrypoints.openai_requests import NEUTRAL_CHAT, ChatRequest
 from srt.errors import RequestError
-from srt.managers.prompts import PromptEncoder
+from srt.managers.prompts import PromptEncoder, check_chat_size
 from srt.managers.sampling_options import FieldNames, Hints
 from srt.managers.tokenizer_manager import TokenizerManager
 from srt.sampling.params import LogprobOptions, SamplingParams
@@ -76,6 +76,8 @@ def _plan(manager: TokenizerManager, given: dict[str, Any]) -> ChatPlan:
     body.streaming()  # refused now, and not once the stream has begun
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs", "needs `logprobs: true`")
+    variables = [body.chat_template_kwargs, body.reasoning_effort]
+    check_chat_size([body.messages, body.tools, variables], manager.max_tokens)
     calling, structure = read_calling(body), read_structure(body)
     messages = body.conversation()
     if body.continue_final_message and messages[-1]["role"] != "assistant":
@@ -89,8 +91,7 @@ def _plan(manager: TokenizerManager, given: dict[str, Any]) -> ChatPlan:
         body.add_generation_prompt,
         body.continue_final_message,
     )
-    prompt = encoder.template.render(chat)
-    prompt_ids = encoder.encode_text(prompt, "messages", manager.max_tokens, False)
+    prompt, prompt_ids = encoder.render_and_encode(chat, manager.max_tokens)
     prefill = messages[-1]["content"] if body.continue_final_message else ""
     thinking = thinking_after(prompt, prefill, manager.args.reasoning_parser)
 

@@ -13,7 +13,7 @@ from srt.entrypoints.responses import Json
 from srt.errors import RequestError
 from srt.managers.generation import Generation, Update
 from srt.managers.prompts import PromptEncoder
-from srt.managers.sampling_options import FieldNames, Hints
+from srt.managers.sampling_options import FieldNames, Hints, check_batch_texts
 from srt.managers.tokenizer_manager import TokenizerManager
 from srt.sampling.params import LogprobOptions, SamplingParams
 
@@ -28,7 +28,9 @@ async def submit_completion(
     body, prompts, structure = await asyncio.to_thread(_read, given)
     manager.check_room(len(prompts) * body.n, "prompt" if len(prompts) > 1 else "n")
     prompt_ids = [
-        await manager.encode_text(prompt, "prompt") if isinstance(prompt, str) else prompt
+        await manager.encode_text(prompt, "prompt", body.add_special_tokens)
+        if isinstance(prompt, str)
+        else prompt
         for prompt in prompts
     ]
     generations = manager.submit_all(
@@ -58,7 +60,9 @@ def _read(
         raise RequestError("best_of", "is not supported, except as n")
     if body.max_tokens == 0 and not body.echo:
         raise RequestError("max_tokens", "must be at least 1, except with echo")
-    return body, body.prompts(), read_structure(body)
+    prompts = body.prompts()
+    check_batch_texts(prompts, [body.n] * len(prompts), "prompt")
+    return body, prompts, read_structure(body)
 
 
 def _logprob_options(body: CompletionRequest, prompt_tokens: int) -> LogprobOptions | None:

@@ -30,6 +30,7 @@ NEUTRAL_COMPLETION: Neutral = {
 }
 NEUTRAL_CHAT: Neutral = {
     **NEUTRAL_SAMPLING,
+    "add_special_tokens": (False,),  # the template writes them
     "audio": (),
     "function_call": ("none", "auto"),
     "functions": ([],),
@@ -72,10 +73,8 @@ class OpenAIRequest(CommonOptions, kw_only=True):
     prompt_cache_key: str | None = None
     prompt_cache_options: dict[str, Any] | None = None
     prompt_cache_retention: str | None = None
-    safety_identifier: str | None = None
     service_tier: str | None = None
     store: bool = False
-    user: str | None = None
 
     def streaming(self) -> StreamOptions:
         return parse_fields(
@@ -97,6 +96,7 @@ class OpenAIRequest(CommonOptions, kw_only=True):
 
 class CompletionRequest(OpenAIRequest, kw_only=True):
     prompt: str | list[int | str | list[int]]
+    add_special_tokens: bool = True  # to a text
     echo: bool = False
     logprobs: _TopLogprobs | None = None  # 0 asks for the chosen token's alone
     best_of: int | None = None

@@ -10,10 +10,12 @@ from srt.entrypoints.native_requests import ChatPrompt, encode_conversation, id_
 from srt.entrypoints.responses import json_response
 from srt.errors import RequestError
 from srt.managers.loading import ServedModel
-from srt.managers.prompts import PromptEncoder
+from srt.managers.prompts import PromptEncoder, check_characters
 from srt.managers.tokenizer_manager import TokenizerManager
 
-_MAX_TOKENS = 2**20  # in one request: well over the context, so a client can learn what to cut
+# In one request. Counting more would make a refusal take seconds.
+_MAX_TOKENIZED = 2**18
+_MAX_DETOKENIZED = 2**20
 
 
 class TokenizeBody(msgspec.Struct):
@@ -37,7 +39,8 @@ def token_routes(manager: TokenizerManager) -> APIRouter:
         given = await read_body(request)
         if given.get("messages") is None:
             body = parse_fields(given, TokenizeBody, {})
-            runs = await asyncio.to_thread(_tokenize, manager.model.encoder, body)
+            limit = max(_MAX_TOKENIZED, manager.max_tokens)
+            runs = await asyncio.to_thread(_tokenize, manager.model.encoder, body, limit)
             is_list = isinstance(body.prompt, list)
         else:
             # The template writes the special tokens.
@@ -60,27 +63,28 @@ def token_routes(manager: TokenizerManager) -> APIRouter:
     return router
 
 
-def _tokenize(encoder: PromptEncoder, body: TokenizeBody) -> list[list[int]]:
+def _tokenize(encoder: PromptEncoder, body: TokenizeBody, limit: int) -> list[list[int]]:
     texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    _check_size("prompt", len(texts), 0)
+    _check_size("prompt", len(texts), 0, limit)
+    check_characters(sum(map(len, texts)), "prompt", limit)
     runs, count = [], 0
     for text in texts:
         special = body.add_special_tokens
-        runs.append(encoder.encode_text(text, "prompt", _MAX_TOKENS, special) if text else [])
-        _check_size("prompt", len(texts), count := count + len(runs[-1]))
+        runs.append(encoder.encode_text(text, "prompt", limit - count, special) if text else [])
+        _check_size("prompt", len(texts), count := count + len(runs[-1]), limit)
     return runs
 
 
 def _detokenize(model: ServedModel, body: DetokenizeBody) -> str | list[str]:
     given = id_lists(body.tokens, "tokens")
     runs = given if isinstance(given, list) else [given]
-    _check_size("tokens", len(runs), sum(map(len, runs)))
+    _check_size("tokens", len(runs), sum(map(len, runs)), _MAX_DETOKENIZED)
     if any(run and (min(run) < 0 or max(run) >= model.vocab_size) for run in runs):
         raise RequestError("tokens", f"an id is outside the vocabulary of {model.vocab_size}")
     texts = [model.encoder.decode(list(run), body.skip_special_tokens) for run in runs]
     return texts if isinstance(given, list) else texts[0]
 
 
-def _check_size(field: str, texts: int, tokens: int) -> None:
-    if texts > MAX_ANSWERS or tokens > _MAX_TOKENS:
-        raise RequestError(field, f"may have {MAX_ANSWERS} texts, of {_MAX_TOKENS} tokens in all")
+def _check_size(field: str, texts: int, tokens: int, limit: int) -> None:
+    if texts > MAX_ANSWERS or tokens > limit:
+        raise RequestError(field, f"may have {MAX_ANSWERS} texts, of {limit} tokens in all")

@@ -41,10 +41,13 @@ def start_loading(args: ServerArgs, children: Children) -> ServedModel:
     children.mailbox.send("worker", WorkerConfig(args, target, find_draft(args, target)))
 
     folder = Path(target.folder)
-    tokenizer_folder = fetch_tokenizer(args.tokenizer_path) if args.tokenizer_path else folder
+    tokenizer_folder = fetch_tokenizer(args.tokenizer_path or target.folder)
     encoder = PromptEncoder(
         tokenizer_folder, args.trust_remote_code, args.chat_template, args.tool_call_parser
     )
+    if (template := encoder.template).exists:
+        where = "by the chat template" if template.shows_tools else "by the server"
+        logger.info("Tools are described %s, and called as %s", where, template.tool_format.name)
     end_ids = (*target.eos_token_ids, encoder.eos_token_id)
     defaults = _model_defaults(folder) if args.sampling_defaults == "model" else SamplingParams()
     return ServedModel(

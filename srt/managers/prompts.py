@@ -1,14 +1,22 @@
 """Turns text and conversations into token ids, and token ids back into text."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from srt.chat.template import Chat, ChatTemplate, Message
-from srt.errors import LaunchError, RequestError
+from srt.errors import RequestError
 from srt.managers.token_bytes import TokenBytes
+from srt.tokenization.model_tokenizer import ModelTokenizer
 
-_USUAL_CHARACTERS_PER_TOKEN = 8  # at most
-_SLICE_CHARACTERS = 2**16
+# The tokenizer takes about 2 µs and 400 bytes for a token, and a byte can be a token.
+_UNCOUNTED_BYTES = 2**16
+_SLICE_CHARACTERS = 2**13
 _TOKENS_PER_CUT = 16  # more than slicing a text adds at one place
+
+_CHARACTERS_PER_TOKEN = 8  # prose and code have 3 to 5
+_CHARACTERS_ALWAYS_TAKEN = 2**20
+_HISTORY_FACTOR = 4  # templates drop earlier reasoning, so messages may be longer than their prompt
+_CHARACTERS_PER_VALUE = 32  # what a JSON value costs a template, whatever its length
 
 
 class PromptEncoder:
@@ -19,31 +27,17 @@ class PromptEncoder:
         chat_template: str | None = None,
         tool_call_parser: str | None = None,
     ) -> None:
-        from transformers import AutoTokenizer, PreTrainedTokenizerFast  # slow to import
-
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        except Exception as error:  # transformers raises a dozen kinds for a bad file
-            cause = " ".join(str(error).split())
-            raise LaunchError(f"Cannot load the tokenizer in {folder}: {cause}") from error
-        # Given no vocabulary file, transformers makes a tokenizer of the special tokens alone.
-        if not isinstance(tokenizer, PreTrainedTokenizerFast) or (
-            tokenizer.vocab_size <= len(tokenizer.all_special_ids)
-        ):
-            raise LaunchError(f"{folder} has no usable tokenizer.json. Give --tokenizer-path.")
-        self._backend = tokenizer.backend_tokenizer
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._longest_token = max(map(len, self._backend.get_vocab()))
-        self.eos_token_id: int | None = tokenizer.eos_token_id
-        self.template = ChatTemplate(tokenizer, chat_template, tool_call_parser)
+        self._tokenizer = ModelTokenizer(folder, trust_remote_code)
+        self._backend = self._tokenizer.backend
+        self.eos_token_id = self._tokenizer.named_id("eos_token")
+        self.template = ChatTemplate(self._tokenizer, chat_template, tool_call_parser)
         self.token_bytes = TokenBytes(self._backend)
         added = self._backend.get_added_tokens_decoder()
         self.added_token_ids = {token.content: token_id for token_id, token in added.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
 
     def to_json(self) -> str:
-        """The tokenizer, for a process that has no transformers."""
+        """The tokenizer, for the other processes."""
         return self._backend.to_str()
 
     def token_text(self, token_id: int) -> str:
@@ -55,47 +49,72 @@ class PromptEncoder:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
-        return self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
+        # Unlike decode, decode_batch releases the GIL.
+        return self._backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]
 
     def encode_text(
         self, text: str, field: str, max_tokens: int, add_special_tokens: bool = True
     ) -> list[int]:
-        if not text:
-            raise RequestError(field, "is empty")
-        return self._encode(text, field, max_tokens, add_special_tokens)
+        """Raw text, in which the client writes its own control tokens."""
+        _check_fits(text, field, max_tokens, self._tokenizer.encode)
+        return self._tokenizer.encode(text, add_special_tokens)
 
     def encode_prediction(self, text: str, max_tokens: int) -> list[int]:
-        token_ids = self._encode(text, "prediction", max_tokens, add_special_tokens=False)
+        token_ids = self.encode_text(text, "prediction", max_tokens, add_special_tokens=False)
         if len(token_ids) > max_tokens:
             raise RequestError("prediction", f"{len(token_ids)} tokens cannot fit in {max_tokens}")
         return token_ids
 
+    def render_and_encode(self, chat: Chat, max_tokens: int) -> tuple[str, list[int]]:
+        """The prompt's text and its ids. Call `check_chat_size` first."""
+        controls, marked = self.template.controls, self.template.render(chat)
+        _check_fits(marked, "messages", max_tokens, lambda part: controls.encode(part).ids)
+        return controls.unmark(marked), controls.encode(marked).ids
+
     def encode_chat(self, messages: list[Message], max_tokens: int) -> list[int]:
-        text = self.template.render(Chat(messages))
-        return self.encode_text(text, "messages", max_tokens, add_special_tokens=False)
+        check_chat_size(messages, max_tokens)
+        return self.render_and_encode(Chat(messages), max_tokens)[1]
 
-    def _encode(
-        self, text: str, field: str, max_tokens: int, add_special_tokens: bool
-    ) -> list[int]:
-        if self._cannot_fit(text, max_tokens):
+
+def check_chat_size(given: object, max_tokens: int) -> None:
+    """Refuses messages, tools and variables that cannot fit, before a template copies them."""
+    room, values = _HISTORY_FACTOR * _max_characters(max_tokens), [given]
+    while values and room >= 0:
+        match value := values.pop():
+            case str():
+                room -= len(value)
+            case list():
+                room -= _CHARACTERS_PER_VALUE * len(value)
+                values += value
+            case dict():
+                room -= _CHARACTERS_PER_VALUE * len(value)
+                values += [*value, *value.values()]
+                if isinstance(arguments := value.get("arguments"), str):  # JSON, yet to be parsed
+                    room -= _CHARACTERS_PER_VALUE * sum(map(arguments.count, ",[{"))
+    if room < 0:
+        raise RequestError("messages", f"with their tools, they cannot fit in {max_tokens} tokens")
+
+
+def check_characters(count: int, field: str, max_tokens: int) -> None:
+    if count > (limit := _max_characters(max_tokens)):
+        raise RequestError(
+            field, f"{count} characters cannot fit in {max_tokens} tokens; the limit is {limit}"
+        )
+
+
+def _max_characters(max_tokens: int) -> int:
+    return max(max_tokens * _CHARACTERS_PER_TOKEN, _CHARACTERS_ALWAYS_TAKEN)
+
+
+def _check_fits(text: str, field: str, max_tokens: int, encode: Callable[[str], list[int]]) -> None:
+    """Counts a long text in slices, and only until it is plainly too long."""
+    if not text:
+        raise RequestError(field, "is empty")
+    check_characters(len(text), field, max_tokens)
+    if len(text.encode(errors="surrogatepass")) <= max(max_tokens, _UNCOUNTED_BYTES):
+        return
+    count = 0
+    for start in range(0, len(text), _SLICE_CHARACTERS):
+        count += len(encode(text[start : start + _SLICE_CHARACTERS])) - _TOKENS_PER_CUT
+        if count > max_tokens:
             raise RequestError(field, f"{len(text)} characters cannot fit in {max_tokens} tokens")
-        return self._ids(text, add_special_tokens)
-
-    def _cannot_fit(self, text: str, max_tokens: int) -> bool:
-        """Tokenizing megabytes takes seconds and gigabytes, so a long text is counted in slices."""
-        if len(text) > max_tokens * self._longest_token:
-            return True
-        if len(text) <= max(max_tokens * _USUAL_CHARACTERS_PER_TOKEN, _SLICE_CHARACTERS):
-            return False
-        count = 0
-        for start in range(0, len(text), _SLICE_CHARACTERS):
-            count += (
-                len(self._ids(text[start : start + _SLICE_CHARACTERS], False)) - _TOKENS_PER_CUT
-            )
-            if count > max_tokens:
-                return True
-        return False
-
-    def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
-        # Unlike encode, encode_batch releases the GIL.
-        return self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids

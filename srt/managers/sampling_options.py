@@ -1,5 +1,6 @@
 """Sampling options as a client gives them: their ranges, and how they become SamplingParams."""
 
+import operator
 import random
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -20,7 +21,10 @@ MOST_ASKED_LOGPROBS = 256
 # Over all the answers that are submitted together, since each gets its own copy.
 _MOST_COPIED_IDS = 1 << 20
 _MOST_COPIED_CHARACTERS = 1 << 24
+_MOST_PROMPT_TOKENS = 1 << 23
 _MOST_PROMPT_LOGPROBS = 1 << 22
+_MOST_ANSWER_LOGPROBS = 1 << 21
+_LEAST_CUT_LENGTH = 1024  # a shorter default would cut answers that their client expects whole
 
 MaxTokens = Annotated[int, Meta(ge=1)]
 MinTokens = Annotated[int, Meta(ge=0)]
@@ -186,7 +190,7 @@ class OptionResolver:
             )
 
     def _check_ids(self, token_ids: Collection[int], field: str) -> None:
-        for token in token_ids:
+        for token in (min(token_ids), max(token_ids)) if token_ids else ():
             if not 0 <= token < self._vocab_size:
                 raise RequestError(
                     field, f"token id {token} is outside the vocabulary of {self._vocab_size}"
@@ -201,13 +205,12 @@ def check_batch_size(
     hints: Hints,
     grammar: str | None,
     logprobs: LogprobOptions | None,
-    totals: Counter[str] | None = None,
+    totals: Counter[str],
 ) -> None:
     """A small request must not multiply into gigabytes.
 
     totals: carried from call to call, for a request that is submitted in parts
     """
-    totals = Counter() if totals is None else totals
     answers = n * len(prompts)
     ids = {
         "logit_bias": len(options.logit_bias),
@@ -217,16 +220,52 @@ def check_batch_size(
     scored = 0
     if logprobs and (start := logprobs.prompt_start) is not None:
         positions = n * sum(len(prompt) - start for prompt in prompts)
-        scored = positions * (1 + min(logprobs.top, MOST_TOP_LOGPROBS) + len(logprobs.token_ids))
-    copied_grammar = answers * len(grammar or "")
+        scored = positions * _width(logprobs)
+    characters = answers * (len(grammar or "") + sum(map(len, options.stop)))
     for field, size, most, things in (
         (max(ids, key=ids.__getitem__), answers * sum(ids.values()), _MOST_COPIED_IDS, "token ids"),
-        (names.prompt, copied_grammar, _MOST_COPIED_CHARACTERS, "characters of grammar"),
+        (names.prompt, characters, _MOST_COPIED_CHARACTERS, "characters of grammar and stops"),
         (names.prompt, scored, _MOST_PROMPT_LOGPROBS, "prompt logprobs"),
+        (names.prompt, n * sum(map(len, prompts)), _MOST_PROMPT_TOKENS, "prompt tokens"),
     ):
-        totals[things] += size
-        if totals[things] > most:
-            raise RequestError(field, f"makes more than {most} {things} over all the answers")
+        _add_within_limit(totals, things, size, most, field)
+
+
+def check_batch_texts(prompts: Sequence[str | list[int]], ns: Sequence[int], field: str) -> None:
+    """Counting a batch's tokens would take seconds, and a text has at most one for each byte."""
+    sizes = (len(it.encode() if isinstance(it, str) else it) for it in prompts)
+    if len(prompts) > 1 and sum(map(operator.mul, sizes, ns)) > _MOST_PROMPT_TOKENS:
+        raise RequestError(
+            field, f"makes more than {_MOST_PROMPT_TOKENS} bytes of prompts over all the answers"
+        )
+
+
+def fit_default_length(
+    defaults: SamplingParams, logprobs: LogprobOptions | None, answers: int
+) -> SamplingParams:
+    """A default length gives way to the limit on logprobs, as it does to the context's."""
+    if logprobs is None:
+        return defaults
+    length = max(_MOST_ANSWER_LOGPROBS // (answers * _width(logprobs)), _LEAST_CUT_LENGTH)
+    return msgspec.structs.replace(defaults, max_new_tokens=min(defaults.max_new_tokens, length))
+
+
+def check_answer_logprobs(
+    resolved: Sequence[SamplingParams], n: int, names: FieldNames, totals: Counter[str]
+) -> None:
+    count = n * sum(it.max_new_tokens * _width(it.logprobs) for it in resolved if it.logprobs)
+    _add_within_limit(totals, "logprobs", count, _MOST_ANSWER_LOGPROBS, names.max_tokens)
+
+
+def _width(logprobs: LogprobOptions) -> int:
+    """Logprobs at one position."""
+    return 1 + min(max(logprobs.top, 0), MOST_TOP_LOGPROBS) + len(logprobs.token_ids)
+
+
+def _add_within_limit(totals: Counter[str], things: str, size: int, most: int, field: str) -> None:
+    totals[things] += size
+    if totals[things] > most:
+        raise RequestError(field, f"makes more than {most} {things} over all the answers")
 
 
 def _check_may_end(options: SamplingOptions, names: FieldNames) -> None:

@@ -31,7 +31,9 @@ from srt.managers.sampling_options import (
     Hints,
     OptionResolver,
     SamplingOptions,
+    check_answer_logprobs,
     check_batch_size,
+    fit_default_length,
 )
 from srt.sampling.grammar import GrammarKind
 from srt.sampling.params import LogprobOptions, SamplingParams
@@ -122,9 +124,9 @@ class TokenizerManager:
             if not waiter.done():
                 waiter.set_exception(EngineStopped(reason))
 
-    async def encode_text(self, text: str, field: str) -> list[int]:
+    async def encode_text(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
         encode = self.model.encoder.encode_text
-        return await asyncio.to_thread(encode, text, field, self._resolver.max_tokens)
+        return await asyncio.to_thread(encode, text, field, self.max_tokens, add_special_tokens)
 
     async def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
         encode = self.model.encoder.encode_chat
@@ -207,11 +209,14 @@ class TokenizerManager:
         """
         self.check_running()
         self.check_room(n * len(prompts))
+        totals = Counter() if totals is None else totals
         check_batch_size(prompts, n, options, names, hints, grammar, logprobs, totals)
+        defaults = fit_default_length(defaults, logprobs, n * len(prompts))
         resolve = self._resolver.resolve
         resolved = [
             resolve(it, options, defaults, names, hints, grammar, logprobs) for it in prompts
         ]
+        check_answer_logprobs(resolved, n, names, totals)
         return [
             (prompt_ids, replace(sampling, seed=(sampling.seed + index) % 2**63))
             for prompt_ids, sampling in zip(prompts, resolved, strict=True)

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any
 
-from srt.errors import LaunchError
+from srt.chat.template import Chat, ChatTemplate
+from srt.errors import LaunchError, RequestError
 from srt.models.config import ModelConfig
+from srt.models.hub import fetch_tokenizer
+from srt.tokenization.model_tokenizer import ModelTokenizer
 from srt.training.data_files import Turn, read_records
 from srt.training.examples import ANSWER_WEIGHT, PROMPT_WEIGHT
 
@@ -34,15 +36,14 @@ class Start:
 
 class Starts:
     def __init__(self, target: ModelConfig, data: Path | None) -> None:
-        from transformers import AutoTokenizer
-
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(target.folder)
+        self._tokenizer = ModelTokenizer(fetch_tokenizer(target.folder))
+        self._template = ChatTemplate(self._tokenizer)
         self._target, self._data = target, data
         self.cut_short = 0  # records that were longer than MOST_TOKENS
         # The chat template's tokens before a user's text, and from its end to the answer.
         self.opening: list[int] = []
         self.handover: list[int] = []
-        if data is None and self._tokenizer.chat_template:
+        if data is None and self._template.exists:
             marker = "USER-TEXT"
             text = self._render([{"role": "user", "content": marker}], "A single user turn")
             self.opening, self.handover = map(self._encode, text.partition(marker)[::2])
@@ -84,33 +85,33 @@ class Starts:
 
     def _conversation(self, turns: list[Turn], where: str) -> Start:
         """The target answers one that does not end with an answer."""
-        text = self._render(turns, where)
+        marked = self._render(turns, where)
+        text, tokens = (
+            self._template.controls.unmark(marked),
+            self._template.controls.encode(marked),
+        )
         in_answer, searched = bytearray(len(text) + 1), 0
         for turn in turns:
             if (found := text.find(content := turn["content"].strip(), searched)) >= 0:
                 searched = found + len(content)
                 if turn["role"] == "assistant":  # with the token that ends it
                     in_answer[found : searched + 1] = b"\1" * (len(content) + 1)
-        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
         wants_answer = turns[-1]["role"] != "assistant"
-        answer_follows = [in_answer[start] for start, _ in encoded["offset_mapping"][1:]]
+        answer_follows = [in_answer[start] for start in tokens.starts[1:]]
         weights = [ANSWER_WEIGHT if it else PROMPT_WEIGHT for it in (*answer_follows, wants_answer)]
-        return Start(encoded["input_ids"], weights, wants_answer=wants_answer)
+        return Start(tokens.ids, weights, wants_answer=wants_answer)
 
     def _render(self, turns: list[Turn], where: str) -> str:
-        if not self._tokenizer.chat_template:
+        if not self._template.exists:
             raise LaunchError(
                 f"{where}: conversations need a chat template, and {self._target.name} has none. "
                 "Give plain text with --data."
             )
+        chat = Chat(turns, add_generation_prompt=turns[-1]["role"] != "assistant")
         try:
-            text: str = self._tokenizer.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=turns[-1]["role"] != "assistant"
-            )
-        except Exception as error:  # a template may raise anything
-            raise LaunchError(f"{where}: the chat template refuses it: {error}") from error
-        return text
+            return self._template.render(chat)
+        except RequestError as error:
+            raise LaunchError(f"{where}: {error}") from error
 
-    def _encode(self, text: str) -> list[int]:
-        token_ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False)
-        return token_ids
+    def _encode(self, marked: str) -> list[int]:
+        return self._template.controls.encode(marked).ids

@@ -13,6 +13,7 @@ from srt.errors import LaunchError, RequestError
 from srt.managers.prompts import PromptEncoder
 from srt.managers.token_bytes import TokenBytes
 from srt.models.hub import fetch_model
+from srt.tokenization.model_tokenizer import ModelTokenizer
 from support import toy_tokenizers
 from support.chat_templates import HERMES, LLAMA3
 from support.ci_register import register_cpu_ci, run_file
@@ -26,7 +27,11 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "description": "M�
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return AutoTokenizer.from_pretrained(fetch_model(SMALL_MODEL))
+    return ModelTokenizer(fetch_model(SMALL_MODEL))
+
+
+def render(template, chat):
+    return template.controls.unmark(template.render(chat))
 
 
 @pytest.fixture
@@ -48,7 +53,7 @@ def history(*arguments):
     return read_messages([*HI, reply, *results])
 
 
-def test_a_template_that_knows_tools_gets_them_as_transformers_documents(tokenizer, load):
+def test_a_template_that_knows_tools_gets_them_as_transformers_documents(load):
     template = load(HERMES)
     call = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Köln"}}}
     messages = [
@@ -56,17 +61,17 @@ def test_a_template_that_knows_tools_gets_them_as_transformers_documents(tokeniz
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "content": "Rain"},
     ]
-    expected = tokenizer.apply_chat_template(
+    expected = AutoTokenizer.from_pretrained(SMALL_MODEL).apply_chat_template(
         messages, TOOLS, chat_template=HERMES, tokenize=False, add_generation_prompt=True
     )
     assert template.tool_format is formats.HERMES
-    assert template.render(Chat(history(r'{"city":"K\u00f6ln"}'), TOOLS)) == expected
+    assert render(template, Chat(history(r'{"city":"K\u00f6ln"}'), TOOLS)) == expected
 
 
 def test_a_template_that_ignores_tools_loses_none_of_them(tokenizer):
     system = {"role": "developer", "content": "Be brief."}
     chat = Chat([system, *history('{"city":"Köln"}', "{broken")], TOOLS)
-    turns = ChatTemplate(tokenizer, None, None).render(chat).split("<|im_start|>")[1:]
+    turns = render(ChatTemplate(tokenizer, None, None), chat).split("<|im_start|>")[1:]
     assert turns[0].startswith("system\nBe brief.\n\n")
     assert '{"name": "weather", "description": "Météo"}' in turns[0]
     assert turns[2:] == [
@@ -81,35 +86,35 @@ def test_parallel_calls_reach_a_template_that_takes_one_at_a_time(load):
     template = load(LLAMA3)
     call = '{"name": "weather", "parameters": {}}'
     assert template.tool_format is formats.LLAMA3
-    assert f"call: {call}\ntool: Rain" in template.render(Chat(history(""), TOOLS))
-    assert f"assistant: {call}; {call}\ntool: Rain" in template.render(Chat(history("", "{}")))
+    assert f"call: {call}\ntool: Rain" in render(template, Chat(history(""), TOOLS))
+    assert f"assistant: {call}; {call}\ntool: Rain" in render(template, Chat(history("", "{}")))
 
 
 def test_a_format_that_no_parser_reads_is_not_taught_unless_a_parser_is_named(load):
     source = "{% if tools %}[TOOLS]{{ tools }}{% endif %}{{ messages }}"
-    text = load(source).render(Chat(HI, TOOLS))
+    text = render(load(source), Chat(HI, TOOLS))
     assert ("[TOOLS]" in text, "<tool_call>" in text, "Météo" in text) == (False, True, True)
-    assert load(source, "llama3").render(Chat(HI, TOOLS)).startswith("[TOOLS]")
+    assert render(load(source, "llama3"), Chat(HI, TOOLS)).startswith("[TOOLS]")
 
 
 def test_with_no_system_role_the_user_tells_of_the_tools(load):
     source = "{% for m in messages if m.role != 'system' %}[{{ m.content }}]{% endfor %}"
-    assert re.fullmatch(r"\[.*Météo.*\n\nHi]", load(source).render(Chat(HI, TOOLS)), re.DOTALL)
+    assert re.fullmatch(r"\[.*Météo.*\n\nHi]", render(load(source), Chat(HI, TOOLS)), re.DOTALL)
 
 
 def test_a_template_by_name(tokenizer):
     expected = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
-    assert ChatTemplate(tokenizer, "chatml", None).render(Chat(HI)) == expected
-    assert ChatTemplate(tokenizer, "llama-3-instruct", None).render(Chat(HI)) == (
+    assert render(ChatTemplate(tokenizer, "chatml", None), Chat(HI)) == expected
+    assert render(ChatTemplate(tokenizer, "llama-3-instruct", None), Chat(HI)) == (
         "<|begin_of_text|><|start_header_id|>user<|end_header_id|>\n\nHi<|eot_id|>"
         "<|start_header_id|>assistant<|end_header_id|>\n\n"
     )
     several = copy.copy(tokenizer)
-    several.chat_template = {"default": "{{ messages[0].content }}", "tool_use": HERMES}
+    several.chat_templates = {"default": "{{ messages[0].content }}", "tool_use": HERMES}
     template = ChatTemplate(several, None, None)
-    assert template.render(Chat(HI)) == "Hi"
-    assert "Tools: " in template.render(Chat(HI, TOOLS))
-    assert ChatTemplate(several, "tool_use", None).render(Chat(HI)) == expected
+    assert render(template, Chat(HI)) == "Hi"
+    assert "Tools: " in render(template, Chat(HI, TOOLS))
+    assert render(ChatTemplate(several, "tool_use", None), Chat(HI)) == expected
     with pytest.raises(LaunchError, match="chatml, default, llama-3-instruct, tool_use"):
         ChatTemplate(several, "vicuna", None)
 
@@ -117,7 +122,7 @@ def test_a_template_by_name(tokenizer):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_template_saved_on_windows(load, encoding):
     saved = load(HERMES.replace("\n", "\r\n"), encoding=encoding)
-    assert saved.render(Chat(HI, TOOLS)) == load(HERMES).render(Chat(HI, TOOLS))
+    assert render(saved, Chat(HI, TOOLS)) == render(load(HERMES), Chat(HI, TOOLS))
 
 
 @pytest.mark.parametrize(
@@ -140,23 +145,23 @@ def test_a_template_may_insist_on_a_system_message(load):
     check = "{% if messages[0].role != 'system' %}{{ raise_exception('no system') }}{% endif %}"
     template = load(check + LLAMA3)
     system = {"role": "system", "content": "S"}
-    assert template.render(Chat([system, *HI])) == "system: S\nuser: Hi\n"
+    assert render(template, Chat([system, *HI])) == "system: S\nuser: Hi\n"
     with pytest.raises(RequestError, match=r"messages: .*no system"):
-        template.render(Chat(HI))
+        render(template, Chat(HI))
 
 
 def test_a_model_with_no_template_refuses_only_chats(tokenizer):
     bare = copy.copy(tokenizer)
-    bare.chat_template = None
+    bare.chat_templates = {}
     template = ChatTemplate(bare, None, None)
     with pytest.raises(RequestError, match="--chat-template"):
-        template.render(Chat(HI))
+        render(template, Chat(HI))
 
 
 @pytest.mark.parametrize("name", ["chat_template", "tokenize", "tools", "messages"])
 def test_a_variable_cannot_reach_transformers(load, name):
     with pytest.raises(RequestError, match=f"chat_template_kwargs.{name}"):
-        load(HERMES).render(Chat(HI, variables={name: "{{ 1 }}"}))
+        render(load(HERMES), Chat(HI, variables={name: "{{ 1 }}"}))
 
 
 def test_a_long_text_is_refused_early_only_if_it_cannot_fit():
@@ -169,9 +174,9 @@ def test_a_long_text_is_refused_early_only_if_it_cannot_fit():
 
 def test_the_bytes_of_tokens(tokenizer):
     text = "\t é語🦜▁\x00<|im_end|>"
-    token_bytes = TokenBytes(tokenizer.backend_tokenizer)
+    token_bytes = TokenBytes(tokenizer.backend)
     assert b"".join(map(token_bytes, tokenizer.encode(text))) == text.encode()
-    assert token_bytes(len(tokenizer)) == b""
+    assert token_bytes(tokenizer.backend.get_vocab_size()) == b""
     for toy in (toy_tokenizers.byte_level(), toy_tokenizers.sentencepiece()):
         assert b"".join(map(TokenBytes(toy), range(257))) == bytes(range(256)) + b"<end>"
     assert TokenBytes(toy_tokenizers.sentencepiece())(258) == b" sea"

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from srt.models.config import load_model_config
 from srt.models.heads.folder import read_head_config
@@ -22,7 +22,7 @@ QUESTIONS = ["How do vaccines work?", "Give me three tips for a job interview.",
 
 @pytest.mark.parametrize("tree", [tree_args(4, 4, 16), {}], ids=["fixed tree", "planned"])
 def test_the_eagle3_head_is_found_and_gives_the_plain_text(tree):
-    chat = AutoTokenizer.from_pretrained(SMOLLM).apply_chat_template
+    chat = PreTrainedTokenizerFast.from_pretrained(SMOLLM).apply_chat_template
     turns = [[{"role": "user", "content": question}] for question in QUESTIONS]
     requests = [
         (chat(turn, add_generation_prompt=True)["input_ids"], params)

@@ -70,15 +70,16 @@ def test_a_prompt_that_fills_the_context_can_be_scored():
     [
         (SamplingOptions(stop_token_ids=[1] * 2000), None, None, "stop_token_ids: .* token ids"),
         (SamplingOptions(), "a" * 20_000, None, "characters of grammar"),
+        (SamplingOptions(stop=["a" * 1000] * 20), None, None, "characters of grammar and stops"),
         (SamplingOptions(), None, LogprobOptions(top=20, prompt_start=0), "prompt logprobs"),
     ],
-    ids=["ids", "grammar", "logprobs"],
+    ids=["ids", "grammar", "stops", "logprobs"],
 )
 def test_what_a_batch_multiplies_is_bounded(options, grammar, logprobs, cause):
     prompts = [[1] * 1000] * 8
-    check_batch_size(prompts, 1, options, NAMES, Hints(), grammar, logprobs)
+    check_batch_size(prompts, 1, options, NAMES, Hints(), grammar, logprobs, Counter())
     with pytest.raises(RequestError, match=cause):
-        check_batch_size(prompts, 128, options, NAMES, Hints(), grammar, logprobs)
+        check_batch_size(prompts, 128, options, NAMES, Hints(), grammar, logprobs, Counter())
 
     totals = Counter()
     for _ in range(128):

@@ -6,6 +6,7 @@ from support.server import SMALL_MODEL
 
 @pytest.fixture(scope="session")
 def tokenizer():
-    from transformers import AutoTokenizer  # slow to import, and not every file needs it
+    from transformers import PreTrainedTokenizerFast  # slow to import, and not every file needs it
 
-    return AutoTokenizer.from_pretrained(fetch_model(SMALL_MODEL))
+    # AutoTokenizer would rebuild it, and drop a step of the model's file.
+    return PreTrainedTokenizerFast.from_pretrained(fetch_model(SMALL_MODEL))

@@ -3,7 +3,7 @@
 from functools import cache
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from srt.sampling.params import LogprobOptions, SamplingParams
 from support.ci_register import register_cpu_ci, register_xpu_ci, run_file
@@ -25,7 +25,7 @@ DRAFTERS = {
 
 @cache
 def answers(dtype, drafter=None):
-    chat = AutoTokenizer.from_pretrained(SMOLLM).apply_chat_template
+    chat = PreTrainedTokenizerFast.from_pretrained(SMOLLM).apply_chat_template
     turns = [[{"role": "user", "content": task.format(it)}] for task in TASKS for it in TOPICS]
     prompts = [chat(turn, add_generation_prompt=True)["input_ids"] for turn in turns]
     settings = {"max_total_tokens": 4096, "enable_deterministic_inference": True}
