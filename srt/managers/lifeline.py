@@ -30,7 +30,7 @@ class Child:
         arguments: Sequence[str],
         *,
         env: dict[str, str] | None = None,
-        stdin: bytes = b"",
+        stdin: bytes | socket.socket = b"",
         clears_up: bool = False,
     ) -> None:
         """When the parent dies, the kernel kills the child, even one that is stopped or stuck.
@@ -45,7 +45,7 @@ class Child:
                 # -P and PYTHONPATH: import what the parent does, whatever the working folder holds.
                 [sys.executable, "-P", "-m", module, *arguments, str(theirs.fileno())],
                 env=env | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                stdin=subprocess.PIPE,
+                stdin=subprocess.PIPE if isinstance(stdin, bytes) else stdin.fileno(),
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C reaches the parent alone
             )
@@ -53,9 +53,10 @@ class Child:
                 fcntl.fcntl(theirs, fcntl.F_SETOWN, -self.process.pid)
                 fcntl.fcntl(theirs, fcntl.F_SETSIG, signal.SIGCONT if clears_up else signal.SIGKILL)
                 fcntl.fcntl(theirs, fcntl.F_SETFL, os.O_ASYNC)
-        assert self.process.stdin is not None
-        with contextlib.suppress(BrokenPipeError), self.process.stdin:
-            self.process.stdin.write(stdin)
+        if isinstance(stdin, bytes):
+            assert self.process.stdin is not None
+            with contextlib.suppress(BrokenPipeError), self.process.stdin:
+                self.process.stdin.write(stdin)
 
     async def raise_on_exit(self) -> NoReturn:
         while words := await asyncio.get_running_loop().sock_recv(self._lifeline, 4096):

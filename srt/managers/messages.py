@@ -141,8 +141,9 @@ class Admission(msgspec.Struct):
     token_ids: list[int]  # the prompt, then the answer so far
     prompt_length: int
     prefix_slots: list[int]  # KV of the leading tokens; at least one token is left to compute
-    sampling: SamplingParams
+    sampling: SamplingParams  # without its grammar
     first_unscored: int | None = None  # the next prompt position whose logprob is wanted, if any
+    grammar_id: int | None = None  # one that the worker has compiled
 
 
 class Assignment(msgspec.Struct):
@@ -164,7 +165,9 @@ class StepPlan(Message):
     waiting: int = 0  # requests that are not yet admitted
     retracted: list[int] = []  # those of `released` that have not ended
     forget_texts: bool = False  # drop what drafters share between requests
-    tokenizer_json: str | None = None  # sent once, with the first request that has a grammar
+    tokenizer_json: str | None = None  # sent once, before any grammar
+    new_grammars: dict[int, str] = {}  # by id, to compile beside this step and later ones
+    dropped_grammars: list[int] = []
 
 
 class Progress(msgspec.Struct):
@@ -173,6 +176,7 @@ class Progress(msgspec.Struct):
     request_id: int
     token_ids: list[int]  # new tokens; none until the last known token has been computed
     # KV of the assigned tokens and then of token_ids[:-1], in order. The other slots are free.
+    # The last known token is left to compute again if its grammar's mask was not ready.
     kept_slots: list[int]
     error: str | None = None  # the request failed; it has no new tokens and keeps no new slots
     draft_depths: list[int] = []  # of each proposed draft, from 1
@@ -190,3 +194,4 @@ class StepResult(Message):
     progress: list[Progress]  # in the order of the assignments
     times: StepTimes = msgspec.field(default_factory=StepTimes)
     drafter: DrafterStatus = DrafterStatus()
+    compiled_grammars: list[int] = []  # since the last result, those that failed included

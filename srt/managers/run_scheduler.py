@@ -1,6 +1,7 @@
 """The scheduler process. It sleeps until a message comes, and keeps one plan with the worker."""
 
 import time
+from collections.abc import Iterable
 from typing import NoReturn
 
 from tokenizers import Tokenizer
@@ -27,9 +28,11 @@ def run(mailbox: Mailbox) -> NoReturn:
     scheduler = Scheduler(config.args, config.worker, Tokenizer.from_str(config.tokenizer_json))
     log = DecodeLog(is_speculating=config.args.speculative_algorithm is not None)
     pulse, worker_is_idle = Pulse(mailbox.folder, mailbox.role), True
+    mailbox.send("worker", scheduler.launch_plan())
+    # Its result, and the status request whose answer tells the parent that the launch is over.
+    messages: Iterable[object] = [mailbox.receive(), mailbox.receive()]
     while True:
-        pulse.rest()
-        for message in mailbox.receive_all():
+        for message in messages:
             pulse.expect(config.args.watchdog_timeout)
             match message:
                 case StepResult():
@@ -50,6 +53,8 @@ def run(mailbox: Mailbox) -> NoReturn:
         if outputs := scheduler.take_outputs():
             mailbox.send("manager", StepOutputs(outputs))
         log.update(scheduler.tally.totals, time.monotonic(), worker_is_idle)
+        pulse.rest()
+        messages = mailbox.receive_all()
 
 
 if __name__ == "__main__":

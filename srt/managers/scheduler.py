@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from srt.managers.answer import Answer
 from srt.managers.counts import RequestCounts
 from srt.managers.detokenizer import Detokenizer, special_token_ids
+from srt.managers.grammar_table import GrammarTable
 from srt.managers.messages import (
     Admission,
     Assignment,
@@ -98,8 +99,8 @@ class _Budget:
 class Scheduler:
     """First come, first served. Call `plan`, have the worker run it, then `apply` the result.
 
-    `add` and `abort` may be called at any time. Every running request is older than every waiting
-    one, and the newest is retracted first, so the oldest always advances.
+    `add` and `abort` may be called at any time. A request is passed over only while its grammar is
+    not compiled. The last to be admitted is retracted first, so the first always advances.
     """
 
     def __init__(self, args: ServerArgs, info: WorkerInfo, tokenizer: Tokenizer) -> None:
@@ -117,6 +118,7 @@ class Scheduler:
         self._released: list[int] = []  # the worker has not been told yet
         self._retracted: list[int] = []  # of those
         self._is_flushed = False  # since the last plan
+        self._grammars = GrammarTable(2 * self._max_running)
         self._worker_has_tokenizer = False
         self._outputs: list[RequestOutput] = []
         self._drafter = DrafterStatus()
@@ -137,6 +139,8 @@ class Scheduler:
             self._end(request, Finish("length"))
         else:
             self._waiting[request.id] = request
+            if sampling.grammar is not None:
+                self._grammars.add(request.id, sampling.grammar)
 
     def abort(self, request_id: int) -> None:
         """Does nothing if the request has ended: a client's abort can cross its last output."""
@@ -151,14 +155,20 @@ class Scheduler:
         self._ledger.flush(it.request.sampling.cache_salt for it in self._running.values())
         self._is_flushed = True
 
+    def launch_plan(self) -> StepPlan:
+        """Has the worker read the vocabulary now, so that no answer pauses for it later."""
+        self._worker_has_tokenizer = True
+        return StepPlan([], [], [], tokenizer_json=self._tokenizer.to_str())
+
     def plan(self) -> StepPlan | None:
-        """The next step, which may do no more than release requests. None when idle."""
+        """The next step, which may only release requests or ask after grammars. None when idle."""
         assert not self._in_flight, "the last plan has not been applied"
         while len(self._decoding()) > self._ledger.num_available:
             self._retract_newest()
+        new_grammars = self._grammars.take_new()
         chunks, admissions = self._plan_prefill()
         assignments = self._assign_slots(chunks)
-        if not (assignments or self._released):
+        if not (assignments or self._released or self._grammars.needs_a_step):
             return None
         self._in_flight = {assignment.request_id: assignment for assignment in assignments}
         waiting = len(self._waiting)
@@ -166,15 +176,15 @@ class Scheduler:
             self._released, admissions, assignments, waiting, self._retracted, self._is_flushed
         )
         self._released, self._retracted, self._is_flushed = [], [], False
-        if not self._worker_has_tokenizer and any(
-            it.sampling.grammar is not None for it in admissions
-        ):
-            plan.tokenizer_json, self._worker_has_tokenizer = self._tokenizer.to_str(), True
+        plan.new_grammars, plan.dropped_grammars = new_grammars, self._grammars.take_dropped()
+        if new_grammars and not self._worker_has_tokenizer:
+            plan.tokenizer_json = self.launch_plan().tokenizer_json
         return plan
 
     def apply(self, result: StepResult) -> None:
         assignments, self._in_flight = self._in_flight.values(), {}
         self._drafter = result.drafter
+        self._grammars.note_compiled(result.compiled_grammars)
         are_rounds = [self._running[work.request_id].is_decoding for work in assignments]
         self.tally.start_step(result.times, are_rounds)
         done = [*zip(assignments, result.progress, strict=True)]
@@ -234,17 +244,19 @@ class Scheduler:
         promised = sum(running.slots_needed_soon for running in self._running.values())
         while budget.tokens and budget.scored and (admitted := self._admit_next(promised)):
             promised += admitted.slots_needed_soon
-            admissions.append(_admission(admitted))
+            admissions.append(_admission(admitted, self._grammars.id_for(admitted.request.id)))
             if not admitted.is_decoding:
                 chunks[admitted.request.id] = budget.take_chunk(admitted)
         return chunks, admissions
 
     def _admit_next(self, promised: int) -> _Running | None:
         """`promised` slots are kept for the requests that run already."""
-        if not self._waiting or len(self._running) >= self._max_running:
+        if len(self._running) >= self._max_running:
             return None
-        request = next(iter(self._waiting.values()))
-        if request is self._blocked:
+        request = next(
+            (it for it in self._waiting.values() if self._grammars.is_ready(it.id)), None
+        )
+        if request is None or request is self._blocked:
             return None
         # The cache has no logits, so it stops short of those that are wanted.
         reusable = request.token_ids[: request.first_unscored]
@@ -325,6 +337,8 @@ class Scheduler:
         output.text_offsets = answer.take_offsets()
         output.prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs, []
         self._outputs.append(output)
+        if answer.finish:
+            self._grammars.remove(request.id)
         return output
 
     def _release(self, running: _Running) -> None:
@@ -334,7 +348,7 @@ class Scheduler:
         self._blocked = None
 
 
-def _admission(running: _Running) -> Admission:
+def _admission(running: _Running, grammar_id: int | None) -> Admission:
     request = running.request
     # Copies, since a worker in the same process appends to these lists.
     return Admission(
@@ -342,8 +356,9 @@ def _admission(running: _Running) -> Admission:
         token_ids=list(request.token_ids),
         prompt_length=len(request.token_ids) - request.counts.completion_tokens,
         prefix_slots=list(running.lease.slots),
-        sampling=request.sampling,
+        sampling=replace(request.sampling, grammar=None),
         first_unscored=request.first_unscored,
+        grammar_id=grammar_id,
     )
 
 

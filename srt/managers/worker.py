@@ -1,7 +1,8 @@
 """The model worker, without its socket: the only part of the server that touches tensors."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 
 import numpy as np
@@ -24,12 +25,15 @@ from srt.managers.messages import (
     WorkerInfo,
 )
 from srt.model_executor.device import Device, open_device, resolve_dtype
-from srt.sampling.constraint import Constraint, Matchers
+from srt.sampling.constraint import Budget, Constraint
 from srt.sampling.grammar import GrammarError
+from srt.sampling.matchers import Grammar, Matchers
 from srt.speculative.assembly import Assembly
 from srt.speculative.job import Job, Outcome, Request
 from srt.speculative.origin import Origin
 from srt.training.online import OnlineLearner
+
+_GRAMMAR_WAIT = 0.01  # seconds, in a step with nothing else to do; a new request waits as long
 
 
 class Worker:
@@ -64,6 +68,8 @@ class Worker:
         self._requests: dict[int, Request] = {}
         self._refused: dict[int, Progress] = {}  # the failures of requests that cannot be run
         self._matchers: Matchers | None = None
+        self._grammars: dict[int, Grammar] = {}
+        self._compiling: dict[int, Future[None]] = {}  # not yet reported as compiled
 
         self.info = WorkerInfo(
             device=device.torch.type,
@@ -84,8 +90,7 @@ class Worker:
             self._release(request_id, has_ended=request_id not in plan.retracted)
         if plan.forget_texts:
             decoder.guarded(lambda speculation: speculation.forget_texts())
-        if plan.tokenizer_json is not None:
-            self._matchers = Matchers(plan.tokenizer_json, decoder.target.config.vocab_size)
+        self._update_grammars(plan)
         for new in plan.admissions:
             self._admit(new)
 
@@ -96,23 +101,50 @@ class Worker:
         }
         progress, times = dict(self._refused), StepTimes()
         if jobs:
+            _share_grammar_time(jobs.values())
             outcomes, drafting, verifying = decoder.run_round([*jobs.values()], plan.waiting)
             for (request_id, job), outcome in zip(jobs.items(), outcomes, strict=True):
                 progress[request_id] = self._commit(request_id, job, outcome)
             other = decoder.clock() - started - drafting - verifying
             plain = decoder.guarded(lambda speculation: speculation.plain_seconds())
             times = StepTimes(drafting, verifying, other, plain)
-        drafter = DrafterStatus(decoder.faults.count, decoder.faults.is_off)
-        return StepResult([progress[work.request_id] for work in plan.assignments], times, drafter)
+        return StepResult(
+            [progress[work.request_id] for work in plan.assignments],
+            times,
+            DrafterStatus(decoder.faults.count, decoder.faults.is_off),
+            self._take_compiled(timeout=0 if jobs else _GRAMMAR_WAIT),
+        )
 
     def use_idle_time(self, is_wanted: Callable[[], bool]) -> None:
         """Call between steps. Returns as soon as `is_wanted`."""
         if self.learner and not self._requests:
             self.learner.use_idle_time(is_wanted)
 
+    def _update_grammars(self, plan: StepPlan) -> None:
+        if plan.tokenizer_json is not None:
+            self._matchers = Matchers(plan.tokenizer_json, self.decoder.target.config.vocab_size)
+        for grammar_id in plan.dropped_grammars:
+            self._grammars.pop(grammar_id).compiled.cancel()
+            self._compiling.pop(grammar_id, None)
+        for grammar_id, text in plan.new_grammars.items():
+            assert self._matchers, "the scheduler has not sent the tokenizer"
+            self._grammars[grammar_id] = grammar = Grammar(self._matchers, text)
+            self._compiling[grammar_id] = grammar.compiled
+
+    def _take_compiled(self, timeout: float) -> list[int]:
+        if not self._compiling:
+            return []
+        done, _ = wait(self._compiling.values(), timeout, FIRST_COMPLETED)
+        compiled = [grammar_id for grammar_id, it in self._compiling.items() if it in done]
+        for grammar_id in compiled:
+            del self._compiling[grammar_id]
+        return compiled
+
     def _release(self, request_id: int, has_ended: bool) -> None:
         request = self._requests.pop(request_id)
         self._refused.pop(request_id, None)
+        if request.constraint:
+            request.constraint.close()
         if has_ended:
             self.decoder.guarded(lambda speculation: speculation.release(request))
             if self.learner:
@@ -124,11 +156,10 @@ class Worker:
             [*new.token_ids], new.prompt_length, slots, new.sampling, self._most_drafted_length
         )
         request.first_unscored = new.first_unscored
-        if (grammar := new.sampling.grammar) is not None:
-            assert self._matchers, "the scheduler has not sent the tokenizer"
+        if new.grammar_id is not None:
             stop_ids, answer = new.sampling.stop_token_ids, new.token_ids[new.prompt_length :]
             try:
-                request.constraint = Constraint(self._matchers, grammar, stop_ids, answer)
+                request.constraint = Constraint(self._grammars[new.grammar_id], stop_ids, answer)
             except GrammarError as error:
                 self._refused[new.request_id] = _grammar_failure(new.request_id, error)
 
@@ -142,7 +173,9 @@ class Worker:
         request, origins = job.request, [*map(Origin, outcome.tree.origins)]
         tree = self._traced(request, outcome, origins) if request.sampling.trace else None
         kept_slots = job.token_slots + [job.spare_slots[node - 1] for node in outcome.path]
-        request.slots = np.concatenate([request.slots, kept_slots])
+        if outcome.is_postponed:
+            kept_slots.pop()
+        request.slots = np.concatenate([request.slots, np.array(kept_slots, np.int64)])
         request.token_ids += outcome.token_ids
         return Progress(
             request_id,
@@ -166,9 +199,16 @@ class Worker:
         return TracedTree(token_ids, outcome.tree.parents, origins, outcome.path)
 
 
+def _share_grammar_time(jobs: Iterable[Job]) -> None:
+    constraints = [it for job in jobs if (it := job.request.constraint) and job.reaches_root]
+    budget = Budget.among(len(constraints))
+    for constraint in constraints:
+        constraint.begin_round(budget)
+
+
 def _failure(request_id: int, job: Job, outcome: Outcome) -> Progress | None:
-    has_no_token = job.reaches_root and not outcome.token_ids
-    if has_no_token and (constraint := job.request.constraint) and not constraint.allowed().any():
+    has_no_token = job.reaches_root and not (outcome.token_ids or outcome.is_postponed)
+    if has_no_token and (constraint := job.request.constraint) and constraint.error:
         return _grammar_failure(request_id, constraint.error)
     if has_no_token or any(math.isnan(it.logprob or 0) for it in outcome.prompt_logprobs):
         error = "No token can be drawn: the logits are not finite. Another --dtype may help."

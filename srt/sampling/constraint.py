@@ -1,54 +1,59 @@
-"""Where one answer stands in its grammar."""
+"""Where one answer stands in its grammar.
 
-from collections.abc import Sequence
-from functools import cached_property, lru_cache
+Most masks take microseconds, but within llguidance's limits one can take a fifth of a second. So a
+step has a budget for grammars. A request that overruns its share gets its masks from another
+thread, and no token until the mask is there.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
+from time import thread_time
+from typing import Self, TypeVar
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 
-from srt.sampling.grammar import GrammarError, new_matcher, read_vocabulary
+from srt.sampling.grammar import GrammarError
+from srt.sampling.matchers import Grammar
 
-_GRAMMARS_KEPT = 8
+T = TypeVar("T")
+
+_STEP_SECONDS = 0.05
 
 
-class Matchers:
-    """Makes them for one model, and compiles a grammar that many requests share just once."""
+@dataclass
+class Budget:
+    """The CPU seconds that one step has for grammars."""
 
-    def __init__(self, tokenizer_json: str, vocab_size: int) -> None:
-        self.vocab_size = vocab_size  # the width of the logits
-        self._tokenizer_json = tokenizer_json
-        self._compiled = lru_cache(_GRAMMARS_KEPT)(self._compile)
+    left: float = math.inf
+    share: float = math.inf  # of each request
 
-    @cached_property
-    def vocabulary(self) -> LLTokenizer:
-        return read_vocabulary(self._tokenizer_json, self.vocab_size)
-
-    def shared(self, grammar: str) -> LLMatcher:
-        """Copies share a lexer, and all fail once any has broken it or filled it up."""
-        return self._compiled(grammar).deep_copy()
-
-    def unshared(self, grammar: str) -> LLMatcher:
-        """For a request whose shared matcher has failed."""
-        self._compiled.cache_clear()
-        return self._compile(grammar)
-
-    def _compile(self, grammar: str) -> LLMatcher:
-        return new_matcher(self.vocabulary, grammar)
+    @classmethod
+    def among(cls, requests: int) -> Self:
+        return cls(_STEP_SECONDS, _STEP_SECONDS / max(requests, 2))
 
 
 class Constraint:
     """Advances only by the tokens that are drawn, so drafts cannot change what it allows."""
 
-    def __init__(
-        self, matchers: Matchers, grammar: str, stop_ids: Sequence[int], answer: Sequence[int]
-    ) -> None:
+    def __init__(self, grammar: Grammar, stop_ids: Sequence[int], answer: Sequence[int]) -> None:
         """`answer` is empty unless the request was retracted. Raises GrammarError."""
-        self._matchers, self._grammar, self._stop_ids = matchers, grammar, list(stop_ids)
-        self._vocabulary, self._size = matchers.vocabulary, matchers.vocab_size
+        grammar.compiled.result()
+        self.takes_drafts = True  # in this round
+        self._grammar, self._stop_ids = grammar, list(stop_ids)
+        self._vocabulary, self._size = grammar.matchers.vocabulary, grammar.matchers.vocab_size
         self._answer = list(answer)
-        self._matcher, self._is_shared = matchers.shared(grammar), True
-        self._matcher.consume_tokens(self._answer)
-        self._has_ended = False
+        self._source: LLMatcher | None = grammar.shared  # None once the matcher is its own
+        self._matcher, self._consumed = self._source.deep_copy(), 0
+        self._mask: np.ndarray | None = None
+        # Until this is done, the matcher and the mask are another thread's.
+        self._background: Future[None] | None = None
+        self._budget = Budget()
+        self._spent = 0.0  # of its share, with what earlier rounds overran
+        self._mask_seconds = math.inf if answer else 0.0  # the last one's
         # Drafters move a second matcher to and fro. It has read the first `_scouted` tokens of the
         # answer, and then `_trail`. If it fails, as it does where llguidance cannot roll back, it
         # foresees nothing from then on.
@@ -57,55 +62,125 @@ class Constraint:
         self._trail: Sequence[int] = ()
 
     @property
-    def error(self) -> GrammarError:
-        """Why nothing is allowed."""
+    def error(self) -> GrammarError | None:
+        """Why nothing is allowed, if that is so."""
+        if self._mask is None or self._mask.any():
+            return None
         return GrammarError(self._matcher.get_error() or "no token of this model fits")
 
-    def allowed(self) -> np.ndarray:
-        """bool [size], for the next token. Any stop token may end a text that is complete."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        if self._matcher.is_error() and self._is_shared:  # perhaps through a draft or a neighbour
-            self._matcher, self._is_shared = self._matchers.unshared(self._grammar), False
-            self._matcher.consume_tokens(self._answer)
-            return self.allowed()
-        if self._has_ended or self._matcher.is_error():
-            return np.zeros(self._size, bool)
-        allowed = np.unpackbits(bits, bitorder="little").view(bool)
-        allowed[self._vocabulary.eos_token] = False
-        if self._matcher.is_accepting():
-            allowed[self._stop_ids] = True
-        return allowed[: self._size]
+    def begin_round(self, budget: Budget) -> None:
+        """Call before the target's pass, so that a slow mask is computed beside it."""
+        self._budget, self._spent = budget, max(self._spent - budget.share, 0)
+        if self.allowed() is None and not self._background:
+            self._continue_in_background()
+        self.takes_drafts = not self._background and self._can_spend(self._mask_seconds)
+
+    def allowed(self) -> np.ndarray | None:
+        """bool [size], for the next token, or None if that would take too long now.
+
+        Any stop token may end a text that is complete.
+        """
+        if self._background:
+            if not self._background.done():
+                return None
+            self._background.result()
+            self._background = None
+        if self._mask is None and self._can_spend(self._mask_seconds):
+            with self._charged():
+                self._compute_mask()
+        return self._mask
 
     def advance(self, token: int) -> None:
         if token in self._stop_ids:
-            self._has_ended = True
+            self._mask = np.zeros(self._size, bool)
         else:
-            self._matcher.consume_token(token)
             self._answer.append(token)
+            self._mask = None
+
+    def close(self) -> None:
+        if self._background:
+            self._background.cancel()
 
     def forced_after(self, drafts: Sequence[int]) -> list[int]:
         """The tokens that must follow the answer and `drafts`, each the only one allowed."""
-        tokens = self._scout_after(drafts).compute_ff_tokens()
+        tokens = self._ask_scout(drafts, lambda scout: scout.compute_ff_tokens()) or []
         return tokens if max(tokens, default=0) < self._size else []
 
     def likely_after(self, drafts: Sequence[int]) -> int | None:
         """Where text is forced but a token could run on past its end: the token that does not."""
-        text = self._scout_after(drafts).compute_ff_bytes()
-        tokens = self._vocabulary.tokenize_bytes(text) if text else []
+
+        def forced_text(scout: LLMatcher) -> list[int]:
+            text = scout.compute_ff_bytes()
+            return self._vocabulary.tokenize_bytes(text) if text else []
+
+        tokens = self._ask_scout(drafts, forced_text)
         return tokens[0] if tokens and tokens[0] < self._size else None
 
     def allows_after(self, drafts: Sequence[int], token: int) -> bool:
-        scout = self._scout_after(drafts)
-        return scout.is_error() or scout.validate_tokens([token]) == 1
+        return not self._ask_scout(
+            drafts, lambda scout: not (scout.is_error() or scout.validate_tokens([token]))
+        )
 
-    def _scout_after(self, drafts: Sequence[int]) -> LLMatcher:
-        if self._scout is None:
-            self._scout, self._scouted = self._matcher.deep_copy(), len(self._answer)
-        wanted, trail = [*self._answer[self._scouted :], *drafts], [*self._trail]
-        if wanted != trail:
-            shared = min(len(wanted), len(trail))
-            shared = next((at for at in range(shared) if wanted[at] != trail[at]), shared)
-            self._scout.rollback(len(trail) - shared)
-            self._scout.consume_tokens(wanted[shared:])
-        self._scouted, self._trail = len(self._answer), drafts
-        return self._scout
+    def _can_spend(self, seconds: float) -> bool:
+        budget, would_wait = self._budget, self._source and self._grammar.background_masks
+        return not would_wait and seconds < min(budget.left, budget.share - self._spent)
+
+    @contextmanager
+    def _charged(self) -> Iterator[None]:
+        started = thread_time()
+        yield
+        seconds = thread_time() - started
+        self._spent += seconds
+        self._budget.left -= seconds
+
+    def _continue_in_background(self) -> None:
+        grammar, self._scout = self._grammar, None  # which could fall far behind
+        if self._matcher.is_error():
+            self._background = grammar.matchers.compiler.submit(self._unshare, rank=math.inf)
+            return
+        self._background = grammar.matchers.masker.submit(self._compute_mask, self._mask_seconds)
+        if self._source:
+            grammar.background_masks.add(self._background)
+            self._background.add_done_callback(grammar.background_masks.discard)
+
+    def _compute_mask(self) -> None:
+        """Leaves none if a shared matcher fails, which may be a draft's or a neighbour's doing."""
+        started, matcher = thread_time(), self._matcher
+        for token in self._answer[self._consumed :]:  # each call holds the interpreter's lock
+            matcher.consume_token(token)
+        self._consumed = len(self._answer)
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        if not matcher.is_error():
+            allowed = np.unpackbits(bits, bitorder="little").view(bool)
+            allowed[self._vocabulary.eos_token] = False
+            if matcher.is_accepting():
+                allowed[self._stop_ids] = True
+            self._mask = allowed[: self._size]
+        elif not self._source:
+            self._mask = np.zeros(self._size, bool)
+        self._mask_seconds = thread_time() - started
+
+    def _unshare(self) -> None:
+        grammar = self._grammar
+        if grammar.shared is self._source:
+            grammar.compile()  # for later requests
+        self._matcher, self._consumed = grammar.matchers.new_matcher(grammar.text), 0
+        self._source = None
+        self._compute_mask()
+
+    def _ask_scout(self, drafts: Sequence[int], question: Callable[[LLMatcher], T]) -> T | None:
+        """None if that would leave too little time for masks, or could break an unshared lexer."""
+        if not (self.takes_drafts and self._source and self._can_spend(self._spent)):
+            return None
+        with self._charged():
+            if self._scout is None:
+                self._scout = self._matcher.deep_copy()
+                self._scouted, self._trail = self._consumed, ()
+            wanted, trail = [*self._answer[self._scouted :], *drafts], [*self._trail]
+            if wanted != trail:
+                shared = min(len(wanted), len(trail))
+                shared = next((at for at in range(shared) if wanted[at] != trail[at]), shared)
+                self._scout.rollback(len(trail) - shared)
+                self._scout.consume_tokens(wanted[shared:])
+            self._scouted, self._trail = len(self._answer), drafts
+            return question(self._scout)

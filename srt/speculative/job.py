@@ -89,7 +89,9 @@ class Job:
 
     @property
     def can_draft(self) -> bool:
-        return bool(self.spare_slots) and self.request.wants_drafts
+        constraint = self.request.constraint
+        takes_drafts = constraint is None or constraint.takes_drafts
+        return bool(self.spare_slots) and self.request.wants_drafts and takes_drafts
 
     @cached_property
     def scored_ids(self) -> list[int]:
@@ -114,6 +116,7 @@ class Outcome:
     logits: Tensor | None = None  # [nodes, vocabulary], valid until the next pass
     logprobs: list[TokenLogprob] = field(default_factory=list)  # of token_ids, if asked for
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)  # of the job's scored_ids
+    is_postponed: bool = False  # its grammar's mask was not ready, so it has no token yet
 
 
 def outcomes_of(

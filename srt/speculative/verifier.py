@@ -42,7 +42,8 @@ def verify(
 ) -> tuple[list[Outcome], list[np.ndarray]]:
     """`drafts` are the leading jobs', and the other jobs have just their roots.
 
-    logits: [nodes of all jobs, vocabulary]. An outcome with no tokens means unusable logits.
+    logits: [nodes of all jobs, vocabulary]. An outcome with no tokens, unless it is postponed,
+        means unusable logits.
     also_read: int64 tensors that are wanted on the host, and come back beside the outcomes
     """
     sizes = [1 + count for count in drafts.counts] if drafts else []
@@ -60,6 +61,9 @@ def verify(
     outcomes, first = [], 0
     for job, rows in zip(jobs, sizes, strict=True):
         own = slice(first, first := first + rows)
+        if (constraint := job.request.constraint) and constraint.allowed() is None:
+            outcomes.append(Outcome(is_postponed=True))
+            continue
         token_ids, parents, depths, origins, drawn = nodes[:, own].tolist()
         draw = _drawing_rule(job.request, logits[own], drawn, sampler)
         tokens, path = walk(token_ids, parents, draw)
@@ -88,7 +92,7 @@ def _drawing_rule(request: Request, logits: Tensor, drawn: list[int], sampler: S
 
     def draw_allowed(node: int, path: list[int]) -> int:
         token, allowed = drawn[node], constraint.allowed()
-        if token == NO_TOKEN or not (choices := np.count_nonzero(allowed)):
+        if token == NO_TOKEN or allowed is None or not (choices := np.count_nonzero(allowed)):
             return NO_TOKEN
         if choices == 1:
             token = int(allowed.argmax())

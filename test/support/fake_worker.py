@@ -39,6 +39,7 @@ class Sequence:
     slots: list
     salt: str
     speculation: bool
+    has_late_masks: bool
 
 
 class FakeWorker:
@@ -52,6 +53,9 @@ class FakeWorker:
         self.kv = {}
         self.sequences = {}
         self.failing = set()
+        self.grammars = {}  # by id. Each takes a step for each of its characters to compile
+        self.compiling = {}
+        self.steps = 0
         self.times = StepTimes()
         self.shuffle = random.Random(0).shuffle
 
@@ -61,15 +65,27 @@ class FakeWorker:
     def step(self, plan):
         for request_id in plan.released:
             del self.sequences[request_id]
+        self.steps += 1
+        for grammar_id in plan.dropped_grammars:
+            del self.grammars[grammar_id]
+            self.compiling.pop(grammar_id, None)
+        for grammar_id, text in plan.new_grammars.items():
+            assert text not in self.grammars.values()
+            self.grammars[grammar_id], self.compiling[grammar_id] = text, self.steps + len(text)
         for new in plan.admissions:
+            assert new.grammar_id in {None, *self.grammars} - self.compiling.keys()
             assert new.request_id not in self.sequences
             assert len(new.prefix_slots) < len(new.token_ids)
             self.sequences[new.request_id] = Sequence(
                 *(new.token_ids, new.prompt_length, new.prefix_slots),
-                *(new.sampling.cache_salt, new.sampling.speculation),
+                *(new.sampling.cache_salt, new.sampling.speculation, new.grammar_id is not None),
             )
         self.check_assignments(plan.assignments)
-        return StepResult([self.run(assignment) for assignment in plan.assignments], self.times)
+        compiled = [it for it, step in self.compiling.items() if step == self.steps]
+        for grammar_id in compiled:
+            del self.compiling[grammar_id]
+        progress = [self.run(assignment) for assignment in plan.assignments]
+        return StepResult(progress, self.times, compiled_grammars=compiled)
 
     def is_decoding(self, request_id):
         sequence = self.sequences[request_id]
@@ -109,7 +125,9 @@ class FakeWorker:
         untouched = len(assignment.slots) - len(kept) - len(spare)
         self.kv.update(dict.fromkeys(spare, "scratch"))
         new_tokens = []
-        if end == len(tokens):
+        if end == len(tokens) and sequence.has_late_masks and self.steps % 4 == 0:
+            self.kv[kept.pop()] = "scratch"
+        elif end == len(tokens):
             accepted = self.accept(len(spare))
             self.shuffle(spare)  # a path through a tree lies anywhere among the slots
             kept += spare[:accepted]

@@ -61,6 +61,7 @@ class Simulator(RuleBasedStateMachine):
         self.expected = {}
         self.open = []  # oldest first
         self.aborted = set()
+        self.grammar_of = {}
         self.stems = [[*b"abba" * 6]]
         self.accepts = self.proposals = itertools.repeat(0)
         self.steps = 0
@@ -91,8 +92,9 @@ class Simulator(RuleBasedStateMachine):
         stop=st.sampled_from(["z", "z", "abc"]),
         salt=st.sampled_from(["", "", "other"]),
         scored_from=st.none() | st.none() | ANY,
+        grammar=st.sampled_from([None, None, None, None, "a", "b", "slow"]),
     )
-    def arrive(self, copies, stem, cut, tail, count, stop, salt, scored_from):
+    def arrive(self, copies, stem, cut, tail, count, stop, salt, scored_from, grammar):
         """Requests whose prompt branches off an earlier prompt or its answer."""
         earlier = self.stems[-1 - stem % len(self.stems)]
         prompt = (earlier[: max(len(earlier) - cut, 0)] + tail)[: self.num_slots - 1] or [0]
@@ -106,7 +108,7 @@ class Simulator(RuleBasedStateMachine):
             scored = prompt[scored_from % len(prompt) :]
         expected = Expected(text, text + matched, scored, "stop" if matched else "length")
         for _ in range(copies):
-            self._add(prompt, expected, **sampling)
+            self._add(prompt, expected, grammar=grammar, **sampling)
 
     @precondition(lambda self: self.open and self.rig.num_requests % 4 == 0)  # so, seldom
     @rule()
@@ -162,6 +164,7 @@ class Simulator(RuleBasedStateMachine):
     def _add(self, prompt, expected, **sampling):
         request = self.rig.add(prompt, **sampling)
         self.expected[request] = expected
+        self.grammar_of[request] = sampling.get("grammar")
         self.open.append(request)
         self._collect()
 
@@ -203,19 +206,23 @@ class Simulator(RuleBasedStateMachine):
         lent = assigned.intersection(self.scheduler._ledger.lent)
         for new in plan.admissions:
             assert self.unusable.isdisjoint(new.prefix_slots), "dropped KV was reused"
+            assert self.worker.grammars.get(new.grammar_id) == self.grammar_of[new.request_id]
             self.seen["cache hit"] += bool(new.prefix_slots)
         self.unusable -= assigned - lent
-        # The oldest request gains a token in every step, and none has more than the pool.
+        # The oldest request gains a token in most steps, and none has more than the pool.
         self.steps += 1
         assert self.steps <= 2 * self.num_slots * len(self.expected), "a request never ends"
         self.seen["retraction"] += len(plan.retracted)
         before = {slot: self.worker.kv[slot] for slot in lent}
         self.result = self.worker.step(msgspec.convert(msgspec.to_builtins(plan), StepPlan))
 
-        admitted = sorted(self.worker.sequences)
-        assert admitted == self.open[: len(admitted)], "a request was overtaken"
+        admitted = [*self.worker.sequences]
+        passed = [it for it in self.open if it < max(admitted, default=0) and it not in admitted]
+        assert all(self.grammar_of[it] for it in passed), "a request was overtaken"
+        self.seen["a grammar is waited for"] += bool(passed)
         working = {work.request_id for work in plan.assignments}
-        assert working >= set(self.open[:1]), "the oldest request got no work"
+        assert working >= set(admitted[:1]), "the oldest request got no work"
+        assert admitted or all(map(self.grammar_of.get, self.open)), "nothing was admitted"
         written = {slot for slot in lent if self.worker.kv[slot] is not before[slot]}
         self.unusable -= written
         self.seen["drafts in cached slots"] += bool(written)

@@ -6,8 +6,9 @@ from tokenizers import Tokenizer
 from srt.chat.formats import HERMES, LLAMA3, Thinking
 from srt.chat.grammars import Calling, ReplyGrammar, Tool
 from srt.models.hub import fetch_model
-from srt.sampling.constraint import Constraint, Matchers
+from srt.sampling.constraint import Constraint
 from srt.sampling.grammar import GrammarError, translate
+from srt.sampling.matchers import Grammar, Matchers
 from support.ci_register import register_cpu_ci, run_file
 from support.server import SMALL_MODEL
 
@@ -35,10 +36,11 @@ def language(request):
     matchers = Matchers(tokenizer.to_str(), tokenizer.get_vocab_size())
 
     def language(form, calling, thinking=Thinking.NO, schema=None):
-        grammar = translate("lark", ReplyGrammar(form, added).write(thinking, calling, schema))
+        lark = ReplyGrammar(form, added).write(thinking, calling, schema)
+        grammar = Grammar(matchers, translate("lark", lark))
 
         def holds(text):
-            constraint = Constraint(matchers, grammar, stop_ids=[end], answer=[])
+            constraint = Constraint(grammar, stop_ids=[end], answer=[])
             for token in [*tokenizer.encode(text).ids, end]:
                 if not constraint.allowed()[token]:
                     return False

@@ -54,6 +54,19 @@ def test_a_small_request_does_not_overtake_one_that_waits_for_room():
     assert [new.request_id for plan in rig.run() for new in plan.admissions] == ids
 
 
+def test_the_worker_holds_few_grammars_and_a_rare_one_gets_its_turn():
+    rig = Rig(TOKENIZER, max_running_requests=1)
+    texts = ["a", "b", "rare", *"abababab", *map(str, range(20))]
+    ids = [rig.add([1], max_new_tokens=2, grammar=text) for text in texts]
+    starts, held = [], []
+    while plan := rig.step():
+        starts += [new.request_id for new in plan.admissions]
+        held.append(len(rig.worker.grammars))
+    assert sorted(starts) == ids
+    assert starts.index(ids[2]) <= 3
+    assert (held[0], max(held), held[-1]) == (2, 2 + 8, 8)
+
+
 @pytest.mark.parametrize(("disabled", "cached"), [(False, [0, 39, 25, 42]), (True, [0] * 4)])
 def test_prompts_and_answers_are_reused(disabled, cached):
     rig = Rig(TOKENIZER, disable_radix_cache=disabled)
@@ -197,6 +210,14 @@ def test_the_chunks_of_a_failed_request_are_not_reused():
     later = [rig.add(prompt(40), max_new_tokens=1, cache_salt=salt) for salt in ("", "other")]
     rig.run()
     assert [rig.last(request).counts.cached_tokens for request in later] == [0, 10]
+
+
+def test_a_salt_leaves_nothing_behind_once_its_prefixes_are_evicted():
+    rig = Rig(TOKENIZER, num_slots=40)
+    for salt in range(100):
+        rig.add(prompt(10), max_new_tokens=1, cache_salt=str(salt))
+        rig.run()
+    assert [*rig.scheduler._ledger.cache._roots] == ["96", "97", "98", "99"]
 
 
 def test_the_audit_sees_a_slot_that_nobody_owns():

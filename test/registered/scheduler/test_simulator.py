@@ -20,7 +20,7 @@ register_cpu_ci(est_time=20, suite="base-a-test-cpu")
 EXAMPLES = int(os.environ.get("ALULA_SIMULATIONS", 150))
 SITUATIONS = {
     *("cache hit", "eviction", "retraction"),
-    *("drafts in cached slots", "cached slots left alone"),
+    *("drafts in cached slots", "cached slots left alone", "a grammar is waited for"),
     *(f"abort {stage}" for stage in STAGES),
     *(f"end by {reason}" for reason in ("stop", "length", "abort", "error")),
 }

@@ -71,6 +71,38 @@ def test_the_recycler_is_bounded_and_keeps_salts_apart():
     assert recycler.followers("ours", (7, 0)) == recycler.followers("", (7, 99)) == ((), False)
 
 
+def note_tokens(recycler, salt, tokens):
+    for token in tokens:
+        recycler.note(salt, 7, token, ((token + 1, 3),))
+
+
+def known_tokens(recycler, salt, tokens):
+    return sum(bool(recycler.followers(salt, (7, token))[0]) for token in tokens)
+
+
+def test_a_salt_that_floods_the_recycler_takes_only_its_share():
+    recycler = Recycler(capacity=100)
+    note_tokens(recycler, "small", range(10))
+    note_tokens(recycler, "large", range(40))
+    note_tokens(recycler, "flood", range(1000))
+    known = [known_tokens(recycler, salt, range(1000)) for salt in ("small", "large", "flood")]
+    assert (known, len(recycler)) == ([10, 20, 20], 100)
+
+
+def test_salts_that_are_idle_or_too_many_make_room():
+    now = 0
+    recycler = Recycler(100, lambda: now)
+    note_tokens(recycler, "idle", range(10))
+    now = 601
+    note_tokens(recycler, "busy", range(50))
+    assert [known_tokens(recycler, salt, range(50)) for salt in ("idle", "busy")] == [0, 50]
+
+    recycler = Recycler(capacity=200_000)
+    for salt in range(5000):
+        note_tokens(recycler, str(salt), [1])
+    assert len(recycler) == 2 * 4096
+
+
 def test_a_real_model_copies_a_text_in_few_rounds():
     passage = "The lighthouse keeper climbed ninety steps each evening to light the great lamp. "
     engine = start(SMOLLM, **NGRAM)
