@@ -62,3 +62,22 @@ jobs:
         with:
           python-version: "3.11"
       - run: scripts/test-ipex --continue-on-error
+
+  newest:
+    name: The newest versions that pyproject.toml allows
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    env:
+      ALULA_UNPINNED: "1"
+      ALULA_REQUIRE_BROWSER: "1"
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.14"
+      # Set-up keeps a torch that is already there.
+      - run: python -m venv .venv && .venv/bin/pip install --no-cache-dir torch
+      - run: scripts/setup && .venv/bin/pip freeze
+      - run: scripts/test

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from bootstrap import SetupError, say
+from bootstrap import SetupError, pins, say
 
 
 class Environment:
@@ -25,6 +25,10 @@ class Environment:
     @property
     def site_packages(self) -> Path:
         return Path(self._ask("sysconfig.get_path('purelib')"))
+
+    @property
+    def _pins(self) -> list[Path]:
+        return [] if os.environ.get("ALULA_UNPINNED") == "1" else [self.project / pins.FILE_NAME]
 
     def run(self, *args: str, silent: bool = False) -> bool:
         """Run this environment's Python; return whether it succeeded."""
@@ -52,20 +56,32 @@ class Environment:
         pyproject = self.project / "pyproject.toml"
         settings = tomllib.loads(pyproject.read_text())
         sources = self.project / settings["tool"]["scikit-build"]["cmake"]["source-dir"]
-        self._build_kernels([pyproject, *sorted(filter(Path.is_file, sources.rglob("*")))])
+        inputs = [pyproject, *sorted(filter(Path.is_file, sources.rglob("*")))]
+        self._build_kernels(inputs + self._pins, pins.build_requirements(settings))
 
         wanted = set(settings["project"]["dependencies"])
         wanted = wanted.union(*(settings["project"]["optional-dependencies"][e] for e in extras))
-        present = set(self._recall("requirements").splitlines())
-        if not wanted <= present:
+        state = wanted | {_digest(self._pins)}
+        if not state <= set(self._recall("requirements").splitlines()):
             say("Installing Python packages")
             self.forget("requirements")
-            if not self.pip("install", *sorted(wanted)):
-                raise SetupError("pip could not install the requirements; see above.")
-            self._remember("requirements", "\n".join(sorted(wanted)))
+            # Held, or pip would settle a conflict by fetching another build.
+            torch = [
+                metadata.stem.replace("-", "==")
+                for metadata in self.site_packages.glob("torch-*.dist-info")
+            ]
+            self._install([*sorted(wanted), *torch])
+            self._remember("requirements", "\n".join(sorted(state)))
 
     def forget(self, step: str) -> None:
         (self._stamps / step).unlink(missing_ok=True)
+
+    def _install(self, requirements: list[str]) -> None:
+        # The option adds to the user's own constraints, which PIP_CONSTRAINT would replace.
+        options = [f"--constraint={path}" for path in self._pins]
+        if not self.pip("install", *options, *requirements):
+            cure = f" If {pins.FILE_NAME} is in the way, set ALULA_UNPINNED=1." if options else ""
+            raise SetupError(f"pip could not install the requirements; see above.{cure}")
 
     def _recall(self, step: str) -> str:
         stamp = self._stamps / step
@@ -103,19 +119,19 @@ class Environment:
                 f"run `sudo apt install python{version}-venv`."
             )
 
-    def _build_kernels(self, inputs: list[Path]) -> None:
-        # Paths count too: an editable install points into the checkout.
-        digest = hashlib.sha256()
-        for path in inputs:
-            digest.update(bytes(path) + b"\0" + path.read_bytes() + b"\0")
-        if self._recall("kernels") == digest.hexdigest():
+    def _build_kernels(self, inputs: list[Path], requirements: list[str]) -> None:
+        digest = _digest(inputs)
+        if self._recall("kernels") == digest:
             return
         self._check_build_tools()
         say("Building the CPU kernels")
         self.forget("kernels")
-        if not self.pip("install", "--no-deps", "--editable", str(self.project)):
+        # Releases of pip differ in which constraints reach an isolated build, so we build here.
+        self._install(requirements)
+        project = ["--editable", str(self.project)]
+        if not self.pip("install", "--no-deps", "--no-build-isolation", *project):
             raise SetupError("The CPU kernels did not build; see above.")
-        self._remember("kernels", digest.hexdigest())
+        self._remember("kernels", digest)
 
     def _check_build_tools(self) -> None:
         compilers = shlex.split(os.environ.get("CXX", ""))[:1] or ["c++", "g++", "clang++"]
@@ -130,3 +146,11 @@ class Environment:
                 f"Python's headers are missing. Install them with `sudo apt install "
                 f"python{version}-dev` or `sudo dnf install python{version}-devel`."
             )
+
+
+def _digest(files: list[Path]) -> str:
+    """Paths count too: an editable install points into the checkout."""
+    digest = hashlib.sha256()
+    for path in files:
+        digest.update(bytes(path) + b"\0" + path.read_bytes() + b"\0")
+    return digest.hexdigest()

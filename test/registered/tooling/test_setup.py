@@ -1,6 +1,7 @@
 """The decisions of scripts/serve and scripts/setup, on real venvs with a made-up pip."""
 
 import platform
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,12 +16,19 @@ from support.ci_register import register_cpu_ci, run_file
 register_cpu_ci(est_time=10, suite="base-a-test-cpu")
 
 PYPROJECT = """
+[build-system]
+requires = ["nanobind"]
 [project]
 dependencies = ["numpy"]
 optional-dependencies = { test = ["pytest"], triton = ["triton"] }
 [tool.scikit-build]
 cmake.source-dir = "csrc"
 """
+PINNED = "install --constraint=PROJECT/constraints.txt"
+BUILD = [
+    f"{PINNED} nanobind cmake ninja",
+    "install --no-deps --no-build-isolation --editable PROJECT",
+]
 TORCH_FROM_INDEX = "install torch=={1}+{0} --index-url https://download.pytorch.org/whl/{0}"
 
 
@@ -45,13 +53,15 @@ class OfflineEnvironment(Environment):
             self.add_torch("2.13.0", xpu="2025" if "+xpu" in command else None)
         return True
 
-    def add_package(self, name):
-        metadata = self.site_packages / f"{name}-1.dist-info"
-        metadata.mkdir(exist_ok=True)
+    def add_package(self, name, version="1"):
+        for older in self.site_packages.glob(f"{name}-*.dist-info"):
+            shutil.rmtree(older)
+        metadata = self.site_packages / f"{name}-{version}.dist-info"
+        metadata.mkdir()
         (metadata / "INSTALLER").touch()
 
     def add_torch(self, version, cuda=None, xpu=None):
-        self.add_package("torch")
+        self.add_package("torch", version)
         package = self.site_packages / "torch"
         package.mkdir(exist_ok=True)
         (package / "version.py").write_text(f"__version__ = {version!r}\n{cuda = }\n{xpu = }")
@@ -71,12 +81,14 @@ def pretend(monkeypatch, *, nvidia=False, intel=False):
 @pytest.fixture
 def environment(tmp_path, monkeypatch):
     (tmp_path / "pyproject.toml").write_text(PYPROJECT)
+    (tmp_path / "constraints.txt").write_text("numpy==2.0")
     (tmp_path / "csrc").mkdir()
     (tmp_path / "csrc/kernel.cpp").touch()
     pretend(monkeypatch)
     monkeypatch.setattr(sys, "platform", "linux")
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
     monkeypatch.delenv("ALULA_REQUIRE_SYCL", raising=False)
+    monkeypatch.delenv("ALULA_UNPINNED", raising=False)
     return OfflineEnvironment(tmp_path)
 
 
@@ -85,29 +97,52 @@ def test_each_step_runs_once_and_again_when_its_inputs_change(environment):
         "-m ensurepip --default-pip",
         "install --no-deps torch==2.13.0+cpu",
         "install torch==2.13.0+cpu",
-        "install --no-deps --editable PROJECT",
-        "install numpy",
+        *BUILD,
+        f"{PINNED} numpy torch==2.13.0",
     ]
     assert environment.serve() == []
-    assert environment.serve("--attention-backend", "triton") == ["install numpy triton"]
+    assert environment.serve("--attention-backend", "triton") == [
+        f"{PINNED} numpy triton torch==2.13.0"
+    ]
     assert environment.serve() == []
     (environment.project / "csrc/kernel.cpp").write_text("// faster")
-    assert environment.serve() == ["install --no-deps --editable PROJECT"]
+    assert environment.serve() == BUILD
+    (environment.project / "constraints.txt").write_text("numpy==2.1")
+    assert environment.serve() == [*BUILD, f"{PINNED} numpy torch==2.13.0"]
+    assert environment.serve() == []
 
 
-@pytest.mark.parametrize("step", ["ensurepip", "torch", "--editable", "numpy"])
+def test_the_pins_can_be_left_out_and_taken_up_again(environment, monkeypatch):
+    environment.failing = ["numpy"]
+    with pytest.raises(SetupError, match="set ALULA_UNPINNED=1"):
+        environment.serve()
+    environment.failing = []
+    monkeypatch.setenv("ALULA_UNPINNED", "1")
+    assert environment.serve()[-1] == "install numpy torch==2.13.0"
+    assert environment.serve() == []
+    monkeypatch.delenv("ALULA_UNPINNED")
+    assert environment.serve()[-1] == f"{PINNED} numpy torch==2.13.0"
+
+
+def test_the_pins_cannot_displace_the_users_torch(environment):
+    with environment.opened():
+        environment.add_torch("2.8.0+xpu", xpu="2025")
+    assert environment.serve()[-1] == f"{PINNED} numpy torch==2.8.0+xpu"
+
+
+@pytest.mark.parametrize("step", ["ensurepip", "torch", "nanobind", "--editable", "numpy"])
 def test_a_step_that_failed_is_tried_again(environment, step):
     environment.failing = [step]
     with pytest.raises(SetupError):
         environment.serve()
     environment.failing = []
-    assert step in environment.serve()[0]
+    assert any(step in command for command in environment.serve()[:2])
     assert environment.serve() == []
 
 
 def test_a_half_installed_torch_is_installed_again(environment):
     environment.serve()
-    (environment.site_packages / "torch-1.dist-info/INSTALLER").unlink()
+    (environment.site_packages / "torch-2.13.0.dist-info/INSTALLER").unlink()
     assert "install torch==2.13.0+cpu" in environment.serve()
 
 
@@ -155,11 +190,12 @@ def test_a_torch_that_fits_is_kept(environment, monkeypatch, torch, flags, is_ke
     pretend(monkeypatch, nvidia=True)
     with environment.opened():
         environment.add_torch(**torch)
-    assert any("torch==" in command for command in environment.serve(*flags)) != is_kept
+    assert any(c.startswith("install torch") for c in environment.serve(*flags)) != is_kept
 
 
 def test_the_triton_of_a_gpu_build_is_left_alone(environment):
-    assert "install numpy" in environment.serve("--device", "xpu", "--attention-backend", "triton")
+    commands = environment.serve("--device", "xpu", "--attention-backend", "triton")
+    assert commands[-1] == f"{PINNED} numpy torch==2.13.0"
 
 
 def test_a_missing_compiler_is_named(environment, monkeypatch):
@@ -188,7 +224,7 @@ def test_arm_says_that_it_skips_sycl(environment, monkeypatch, capsys):
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
     prepare.prepare_tests(environment, None)
     assert "SKIPPING SYCL" in capsys.readouterr().err
-    assert environment.commands[-1] == "install numpy pytest triton"
+    assert environment.commands[-1] == f"{PINNED} numpy pytest triton torch==2.13.0"
 
 
 def test_the_default_model_is_served_only_when_none_is_named(environment):

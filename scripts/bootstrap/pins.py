@@ -1,0 +1,13 @@
+"""constraints.txt: the tested version of each package, within the ranges of pyproject.toml."""
+
+from typing import Any
+
+FILE_NAME = "constraints.txt"
+# pytorch.py chooses torch by the device, or keeps the user's. Each build of it has its own demands
+# on Triton and setuptools, and intel-extension-for-pytorch on torch.
+LEFT_TO_TORCH = ("torch", "triton", "setuptools", "intel-extension-for-pytorch")
+
+
+def build_requirements(pyproject: dict[str, Any]) -> list[str]:
+    """In an isolated build, scikit-build-core would ask for the last two by itself."""
+    return [*pyproject["build-system"]["requires"], "cmake", "ninja"]
