@@ -2,8 +2,11 @@
 
 import http.client
 import json
+import os
 import re
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -11,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.ci_register import register_cpu_ci, run_file
 from support.processes import is_alive, listening, socket_folder
-from support.server import LAUNCH_TIMEOUT, Server, starting_server, wait_for
+from support.server import LAUNCH_TIMEOUT, Server, free_port, starting_server, wait_for
 from support.tiny_models import write_model
 
 register_cpu_ci(est_time=25, suite="base-b-test-cpu")
@@ -144,6 +147,27 @@ def test_a_client_that_leaves_is_aborted(server, replicas):
     for replica, tokens in zip(replicas, before, strict=True):
         replica.assert_no_slot_leaks()
         assert replica.state()["completion_tokens"] - tokens < ENDLESS["max_new_tokens"]
+
+
+def test_a_users_own_router_can_stand_before_a_server(replicas):
+    port = free_port()
+    command = [sys.executable, "-m", "sglang_router.launch_router", "--api-key", KEY]
+    command += ["--worker-urls", replicas[0].url, "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
+    with subprocess.Popen(command, env=os.environ | {"NO_PROXY": "127.0.0.1"}) as process:
+        router = Server(process, port, None, KEY)
+
+        def is_cached(**fields):
+            usage = router.json(CHAT, chat("own router", **fields))["usage"]
+            return usage["prompt_tokens_details"]["cached_tokens"] > 0
+
+        try:
+            wait_for(lambda: router.is_healthy() and router.request("/readiness")[0] == 200)
+            for field in ("safety_identifier", "prompt_cache_key"):
+                assert [is_cached(**{field: name}) for name in "aba"] == [False, False, True]
+        finally:
+            router.client.close()
+            process.kill()
 
 
 def test_one_replica_goes_on_when_the_other_is_killed(server, replicas):
