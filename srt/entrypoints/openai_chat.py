@@ -21,6 +21,7 @@ from srt.entrypoints.openai_constraints import (
 from srt.entrypoints.openai_reply import Reply
 from srt.entrypoints.openai_requests import NEUTRAL_CHAT, ChatRequest
 from srt.errors import RequestError
+from srt.managers.grammar_checker import check_length
 from srt.managers.prompts import PromptEncoder, check_chat_size
 from srt.managers.sampling_options import FieldNames, Hints
 from srt.managers.tokenizer_manager import TokenizerManager
@@ -119,6 +120,7 @@ def _template_variables(body: ChatRequest, template: ChatTemplate) -> dict[str, 
 
 
 def _schema(structure: Structure) -> dict[str, Any]:
+    check_length(structure.text, structure.field)
     try:
         schema = msgspec.json.decode(structure.text, type=dict)
     except (msgspec.DecodeError, RecursionError) as error:
