@@ -1,6 +1,7 @@
 """Checks that a request passes before any route sees it."""
 
 import asyncio
+import contextlib
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
@@ -14,7 +15,8 @@ from srt.entrypoints.sites import RefuseOtherSites
 from srt.server_args import ServerArgs
 
 MAX_BODY_BYTES = 32 * 2**20
-MAX_ARRIVING_BYTES = 4 * MAX_BODY_BYTES  # in all the bodies that are not yet whole
+MAX_HELD_BYTES = 4 * MAX_BODY_BYTES  # in all the bodies that are arriving or being parsed
+_SMALL_BODY_BYTES = 2**16  # never refused: uvicorn buffers as much for any connection
 
 
 def guard(app: ASGIApp, args: ServerArgs) -> ASGIApp:
@@ -29,6 +31,7 @@ def guard(app: ASGIApp, args: ServerArgs) -> ASGIApp:
 @dataclass(eq=False)
 class _Upload:
     size: int = 0
+    is_whole: bool = False
     is_refused: bool = False
     wait: asyncio.Timeout | None = None  # for its next piece
 
@@ -36,31 +39,36 @@ class _Upload:
 class LimitBodies:
     """Refuses a body by its declared size before any of it is read, or else as it grows.
 
-    When the unfinished bodies together are too large, the largest is refused. So none waits for
-    another, and a stalled upload cannot keep a smaller one out.
+    A body is held until its route replies, or listens for the client to leave. When those held are
+    too large together, the largest that is still arriving is refused. So none waits for another,
+    and a stalled upload cannot keep a smaller one out.
     """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self._uploads: set[_Upload] = set()
-        self._arriving_bytes = 0
+        self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         declared = int(Headers(scope=scope).get("content-length", 0))  # uvicorn has checked it
         upload = _Upload()
 
         async def receive_within_limits() -> Message:
+            if upload.is_whole:
+                self._release(upload)
+                return await receive()
             _check_size(declared)
             message = await _next_piece(upload, receive)
-            _check_size(upload.size + (size := len(message.get("body", b""))))
-            if message.get("more_body"):
-                self._hold(upload, size)
-            else:
-                self._release(upload)
+            self._hold(upload, len(message.get("body", b"")))
+            upload.is_whole = not message.get("more_body")
             return message
 
+        async def release_and_send(message: Message) -> None:
+            self._release(upload)
+            await send(message)
+
         try:
-            await self._app(scope, receive_within_limits, send)
+            await self._app(scope, receive_within_limits, release_and_send)
         except HTTPException as error:  # from an app with no handler of its own
             response = error_response(scope["path"], error.status_code, error.detail)
             await response(scope, receive, send)
@@ -68,34 +76,42 @@ class LimitBodies:
             self._release(upload)
 
     def _hold(self, upload: _Upload, size: int) -> None:
-        self._uploads.add(upload)
+        _check_size(upload.size + size)
+        self._release(upload)
         upload.size += size
-        self._arriving_bytes += size
-        while self._arriving_bytes > MAX_ARRIVING_BYTES:
-            largest = max(self._uploads, key=lambda it: it.size)
+        if upload.size <= _SMALL_BODY_BYTES:
+            return
+        self._uploads.add(upload)
+        self._held_bytes += upload.size
+        while self._held_bytes > MAX_HELD_BYTES:
+            largest = max((it for it in self._uploads if not it.is_whole), key=lambda it: it.size)
             self._release(largest)
             largest.is_refused = True
             if largest.wait:
                 largest.wait.reschedule(0)
+        _check_room(upload)
 
     def _release(self, upload: _Upload) -> None:
         if upload in self._uploads:
             self._uploads.remove(upload)
-            self._arriving_bytes -= upload.size
+            self._held_bytes -= upload.size
 
 
 async def _next_piece(upload: _Upload, receive: Receive) -> Message:
-    try:
-        if not upload.is_refused:
-            async with asyncio.timeout(None) as upload.wait:
+    _check_room(upload)
+    with contextlib.suppress(TimeoutError):  # which only its refusal brings about
+        async with asyncio.timeout(None) as upload.wait:
+            try:
                 message = await receive()
-    except TimeoutError:
-        pass
-    finally:
-        upload.wait = None
-    if upload.is_refused:
-        raise HTTPException(503, "body: too many large bodies are arriving. Try again later.")
+            finally:
+                upload.wait = None
+    _check_room(upload)
     return message
+
+
+def _check_room(upload: _Upload) -> None:
+    if upload.is_refused:
+        raise HTTPException(503, "body: the server holds too many large ones. Try again later.")
 
 
 def _check_size(size: int) -> None:

@@ -33,7 +33,7 @@ def small_limits(monkeypatch):
     monkeypatch.setattr(connections, "MAX_LAG_SECONDS", LAG)
     monkeypatch.setattr(connections, "_TICK", LAG / 8)
     monkeypatch.setattr(connections, "_READER_PATIENCE", 2)
-    monkeypatch.setattr(guards, "MAX_ARRIVING_BYTES", 2**20)
+    monkeypatch.setattr(guards, "MAX_HELD_BYTES", 2**20)
 
 
 def serve(clients):
@@ -124,15 +124,49 @@ def test_the_largest_unfinished_body_gives_way(monkeypatch):
 
     async def clients(connect):
         stalled, _ = await connect(head(2**20).replace(b"close", b"keep-alive") + bytes(2**20 - 1))
-        reader, writer = await connect(head(2**17) + bytes(2**16))
+        reader, writer = await connect(head(2**18) + bytes(2**17))
         assert await stalled.readexactly(12) == b"HTTP/1.1 503"
-        writer.write(bytes(2**16))
+        writer.write(bytes(2**17))
         assert (await read_to_end(reader)).endswith(b"done")
-        for _ in range(3):  # and whole bodies hold nothing
+        for _ in range(3):  # and answered ones hold nothing
             reader, _ = await connect(head(2**20) + bytes(2**20))
             assert (await read_to_end(reader)).endswith(b"done")
 
     serve(clients)
+
+
+def test_a_body_is_held_until_its_route_has_done_with_it():
+    async def run():
+        parsed, gone = asyncio.Event(), asyncio.Event()
+
+        async def route(scope, receive, send):
+            await receive()
+            if scope["path"] == "/slow":
+                await parsed.wait()
+                await receive()
+            await Response()(scope, receive, send)
+
+        limited = guards.LimitBodies(route)
+
+        async def status(path, size):
+            pieces, sent = [{"type": "http.request", "body": bytes(size)}], asyncio.Queue()
+
+            async def receive():
+                return pieces.pop() if pieces else await gone.wait()
+
+            await limited({"type": "http", "path": path, "headers": []}, receive, sent.put)
+            return sent.get_nowait()["status"]
+
+        slow = asyncio.create_task(status("/slow", 2**20))
+        await asyncio.sleep(0)
+        assert [await status("/", 2**17), await status("/", 2**10)] == [503, 200]
+        parsed.set()
+        await asyncio.sleep(0)
+        assert await status("/", 2**17) == 200
+        gone.set()
+        assert await slow == 200
+
+    asyncio.run(run())
 
 
 if __name__ == "__main__":
