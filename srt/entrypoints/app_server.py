@@ -27,9 +27,12 @@ class AppServer(uvicorn.Server):
         listener: socket.socket,
         shutdown_timeout: float,
         end_requests: Callable[[], object],
+        files_per_connection: int = 2,
     ) -> None:
-        """end_requests: called once open requests have had their time to finish"""
-        self._pool = ConnectionPool(connection_limit())
+        """end_requests: called once open requests have had their time to finish
+        files_per_connection: its own, and those that `app` opens to pass its request on
+        """
+        self._pool = ConnectionPool(connection_limit(files_per_connection))
         self._tending: list[asyncio.Task[NoReturn]] = []
         app = LimitRequests(app, self._pool.max_requests)
         super().__init__(

@@ -9,6 +9,7 @@ import contextlib
 import logging
 import resource
 import socket
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -22,19 +23,20 @@ logger = logging.getLogger(__name__)
 
 _MAX_CONNECTIONS = 8192
 MAX_LAG_SECONDS = 30.0
-_CROWDED_LAG_SECONDS = 1.0  # with this much, a connection gives way to a new one
+_CROWDED_LAG_SECONDS = 2.0  # with this much, a connection gives way to a new one
+_DEFER_SECONDS = 7  # for which the kernel keeps a silent connection to itself
 _MIN_UPLOAD_RATE = 200  # bytes a second
 _READER_PATIENCE = 10  # a client that has stopped reading gains lag this many times slower
 _TICK = 0.5  # time is counted in ticks, so that the server's own delays are no client's lag
 _WANTED_FILES = 2**16
-_SPARE_FILES = 64
+_SPARE_FILES = 128
 _TIMED_OUT = (
     b"HTTP/1.1 408 Request Timeout\r\ncontent-type: text/plain\r\nconnection: close\r\n\r\n"
     b"The request's body did not arrive in time.\n"
 )
 
 
-def connection_limit() -> int:
+def connection_limit(files_each: int) -> int:
     """Raises this process's limit on open files, and tells how many connections then fit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _WANTED_FILES if hard == resource.RLIM_INFINITY else min(hard, _WANTED_FILES)
@@ -43,7 +45,7 @@ def connection_limit() -> int:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
             soft = wanted
     free = soft - psutil.Process().num_fds() - _SPARE_FILES
-    limit = max(8, free // 2)  # in front of replicas, each takes a second file
+    limit = max(8, free // files_each)
     if limit < _MAX_CONNECTIONS:
         logger.info("The limit of %d open files leaves room for %d connections", soft, limit)
     return min(limit, _MAX_CONNECTIONS)
@@ -117,6 +119,8 @@ class ConnectionPool:
         """asyncio's own server would accept until the process has no file left."""
         loop = asyncio.get_running_loop()
         listener.setblocking(False)
+        if sys.platform == "linux":  # a client may open a thousand before it writes to any
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, _DEFER_SECONDS)
         try:
             while True:
                 await self._make_room()

@@ -41,7 +41,9 @@ def serve(
         gc.freeze()  # or a full collection walks all of transformers in the middle of a stream
         app = guard(create_app(manager), args)
         end_requests = functools.partial(manager.stop, "The server is shutting down.")
-        server = AppServer(app, listener, args.shutdown_timeout, end_requests)
+        server = AppServer(
+            app, listener, args.shutdown_timeout, end_requests, files_per_connection=1
+        )
         await server.serve_during(manager.run())
 
     asyncio.run(run())

@@ -6,6 +6,7 @@ import json
 import random
 import resource
 import socket
+import time
 
 import psutil
 import pytest
@@ -204,21 +205,36 @@ def request_bytes(body):
     return b"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 200\r\n\r\n" + body
 
 
-@pytest.mark.parametrize(
-    "sent",
-    [
-        b"",
-        request_bytes(b"{"),
-        request_bytes(json.dumps({"text": "a", "sampling_params": ENDLESS}).encode().ljust(200)),
-    ],
-    ids=["idle", "unfinished", "whole"],
-)
-def test_more_connections_than_files_leave_the_server_healthy(server, sent):
+@contextlib.contextmanager
+def many_connections(server):
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     with contextlib.ExitStack() as stack:
-        for _ in range(1100):
-            stack.enter_context(socket.create_connection(("127.0.0.1", server.port))).sendall(sent)
+        address = ("127.0.0.1", server.port)
+        yield [stack.enter_context(socket.create_connection(address, 60)) for _ in range(1100)]
+
+
+def test_a_burst_that_connects_before_it_writes_is_answered_in_full(server):
+    with many_connections(server) as connections:
+        time.sleep(3)  # long enough to pass for idle
+        for connection in connections:
+            connection.sendall(b"GET /health HTTP/1.0\r\n\r\n")
+        assert {connection.recv(12) for connection in connections} == {b"HTTP/1.1 200"}
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        b"GET /",
+        request_bytes(b"{"),
+        request_bytes(json.dumps({"text": "a", "sampling_params": ENDLESS}).encode().ljust(200)),
+    ],
+    ids=["no head", "no body", "whole"],
+)
+def test_more_connections_than_files_leave_the_server_healthy(server, sent):
+    with many_connections(server) as connections:
+        for connection in connections:
+            connection.sendall(sent)
         assert server.is_healthy()
     server.assert_no_slot_leaks()
     assert server.generate("a", max_new_tokens=1)["meta_info"]["completion_tokens"] == 1

@@ -32,6 +32,7 @@ async def app(scope, receive, send):
 def small_limits(monkeypatch):
     monkeypatch.setattr(connections, "MAX_LAG_SECONDS", LAG)
     monkeypatch.setattr(connections, "_TICK", LAG / 8)
+    monkeypatch.setattr(connections, "_DEFER_SECONDS", 1)
     monkeypatch.setattr(connections, "_READER_PATIENCE", 2)
     monkeypatch.setattr(guards, "MAX_HELD_BYTES", 2**20)
 
