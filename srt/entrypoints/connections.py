@@ -36,7 +36,7 @@ _TIMED_OUT = (
 )
 
 
-def connection_limit(files_each: int) -> int:
+def connection_limit(files_each: int = 1) -> int:
     """Raises this process's limit on open files, and tells how many connections then fit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _WANTED_FILES if hard == resource.RLIM_INFINITY else min(hard, _WANTED_FILES)
@@ -45,10 +45,7 @@ def connection_limit(files_each: int) -> int:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
             soft = wanted
     free = soft - psutil.Process().num_fds() - _SPARE_FILES
-    limit = max(8, free // files_each)
-    if limit < _MAX_CONNECTIONS:
-        logger.info("The limit of %d open files leaves room for %d connections", soft, limit)
-    return min(limit, _MAX_CONNECTIONS)
+    return max(8, min(free // files_each, _MAX_CONNECTIONS))
 
 
 class Connection(H11Protocol):
@@ -110,6 +107,8 @@ class ConnectionPool:
         self._limit = limit
         self._opening: set[asyncio.Task[Any]] = set()
         self._laggards: list[Connection] = []  # the worst comes last
+        if limit < _MAX_CONNECTIONS:
+            logger.info("The limit on open files leaves room for %d connections", limit)
 
     @property
     def is_crowded(self) -> bool:
