@@ -113,7 +113,7 @@ def own_checker(tokenizer_json):
 
 @pytest.mark.parametrize("moment", ["at its start", "between checks", "killed"])
 def test_a_checker_that_is_stopped_is_replaced_and_the_request_is_served(moment, monkeypatch):
-    monkeypatch.setattr(grammar_checker, "_MAX_IDLE_TICKS", 2, raising=False)
+    monkeypatch.setattr(grammar_checker, "_MAX_IDLE_TICKS", 4, raising=False)
     # More than a socket holds, so that writing to a stopped checker blocks.
     with own_checker(byte_level().to_str() + " " * (4 << 20)) as (start, processes):
         check = start("a+")
@@ -121,7 +121,11 @@ def test_a_checker_that_is_stopped_is_replaced_and_the_request_is_served(moment,
         [stopped, *_] = processes()
         if moment != "at its start":
             check.result(60)
-        stopped.kill() if moment == "killed" else stopped.suspend()
+        if moment == "killed":
+            stopped.kill()
+        else:
+            stopped.suspend()
+            wait_for(lambda: stopped.status() == psutil.STATUS_STOPPED)
         assert start("b+").result(20) == translate("regex", "b+")
         assert check.result() == translate("regex", "a+")
         assert not is_alive(stopped)
