@@ -38,7 +38,8 @@ class Recycler:
         self._size = 0
 
     def note(self, salt: str, before: int, token: int, followers: Followers) -> None:
-        table = self._tables[salt] = self._tables.pop(salt, None) or _Table()
+        table = self._tables[salt] = self._tables.get(salt) or _Table()
+        self._tables.move_to_end(salt)
         table.noted_at = self._clock()
         for key in (token, (before, token)):
             self._size += table.followers.pop(key, None) is None
