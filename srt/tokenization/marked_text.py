@@ -111,5 +111,6 @@ class MarkedTokenizer:
 
     def _add(self, token: AddedToken) -> int:
         self._tokenizer.add_tokens([token])
-        token_id: int = self._tokenizer.token_to_id(token.content)
+        token_id = self._tokenizer.token_to_id(token.content)
+        assert token_id is not None
         return token_id
