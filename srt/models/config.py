@@ -2,6 +2,7 @@
 
 import copy
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
@@ -22,6 +23,7 @@ from srt.models.settings_files import (
 SUPPORTED_ARCHITECTURES = tuple(family.architecture for family in FAMILIES)
 FULL_ATTENTION, SLIDING_ATTENTION = "full_attention", "sliding_attention"  # in layer_types
 
+_DUAL_CHUNKS = "dual_chunk_attention_config"
 # Other sizes are checked against the tensors' shapes.
 _POSITIVE_SETTINGS = (
     "num_hidden_layers",
@@ -70,6 +72,12 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 class _EndTokens(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
+
+
+class _DualChunks(msgspec.Struct, forbid_unknown_fields=True):
+    chunk_size: Annotated[int, msgspec.Meta(gt=0)]
+    local_size: int = 0
+    original_max_position_embeddings: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
 def load_model_config(name: str, revision: str | None = None) -> ModelConfig:
@@ -124,7 +132,7 @@ def with_defaults(folder: Path, written: Settings, model_type: str) -> Settings:
 
 def describe_decoder(name: str, folder: Path, settings: Settings) -> ModelConfig:
     """Llama layers in floating point, with none of a family's variations."""
-    refuse_unapplied(name, without(settings, *ROPE_KEYS, *FORMAT_KEYS))
+    refuse_unapplied(name, without(settings, *ROPE_KEYS, *FORMAT_KEYS, _DUAL_CHUNKS))
     if isinstance(nested := settings.get("text_config"), dict):  # SGLang would read it instead
         refuse_unapplied(
             f"{name}'s text_config", without(differences(nested, settings), *FORMAT_KEYS)
@@ -141,6 +149,8 @@ def describe_decoder(name: str, folder: Path, settings: Settings) -> ModelConfig
     if isinstance(scaling, YarnRopeScaling):
         # Qwen's instructions for long texts add the scaling, and leave the length as it was.
         positions = max(positions, int(scaling.factor * scaling.original_max_position_embeddings))
+    if chunks := settings.get(_DUAL_CHUNKS):
+        positions = min(positions, _plain_positions(name, chunks))
     return ModelConfig(
         name=name,
         folder=str(folder),
@@ -160,6 +170,15 @@ def describe_decoder(name: str, folder: Path, settings: Settings) -> ModelConfig
         tied_embeddings=settings["tie_word_embeddings"],
         windows=_windows(name, settings),
     )
+
+
+def _plain_positions(name: str, settings: object) -> int:
+    """Dual chunk attention, as in Qwen2.5's 1M models, is plain attention up to this length."""
+    try:
+        chunks = msgspec.convert(settings, _DualChunks)
+    except msgspec.ValidationError as error:
+        raise unsupported(name, _DUAL_CHUNKS, settings) from error
+    return min(chunks.chunk_size, chunks.original_max_position_embeddings or chunks.chunk_size)
 
 
 def _windows(name: str, settings: Settings) -> tuple[int | None, ...]:

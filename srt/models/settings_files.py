@@ -28,7 +28,8 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
         ("rope_interleaved", "rope_interleave", "rope_traditional", "rotary_emb_interleaved"),
         (False,),
     ),
-    **dict.fromkeys(("use_mrope", "alibi", "use_dynamic_ntk", "use_logn_attn"), (False,)),
+    **dict.fromkeys(("use_mrope", "use_yarn", "use_dynamic_ntk", "use_logn_attn"), (False,)),
+    **dict.fromkeys(("alibi", "use_alibi", "use_cache_quantization"), (False,)),
     **dict.fromkeys(("mlp_bias", "use_bidirectional_attention", "use_parallel_residual"), (False,)),
     **dict.fromkeys(("rotary_pct", "rotary_percent", "rope_pct", "rope_ratio"), (1,)),
     **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "scale_emb"), (1,)),
@@ -38,6 +39,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("attn_factor", "attention_factor", "attention_chunk_size"), ()),
     **dict.fromkeys(("dual_chunk_attention_config", "per_layer_config"), ({},)),
 }
+_SHOWN_BY_THE_TENSORS = ("ffn_dim_multiplier",)
 
 
 def read_object(path: Path) -> Settings:
@@ -61,7 +63,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> Settings:
 
 def refuse_unapplied(name: str, settings: Mapping[str, Any]) -> None:
     """`settings` holds the keys that no reader has taken."""
-    for key, value in settings.items():
+    for key, value in without(settings, *_SHOWN_BY_THE_TENSORS).items():
         # transformers keeps its own notes under a leading underscore.
         matters = key in _NEUTRAL or (_CHANGES_LOGITS.search(key) and not key.startswith("_"))
         if matters and value is not None and value not in _NEUTRAL.get(key, ()):

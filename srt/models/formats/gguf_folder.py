@@ -20,7 +20,7 @@ from srt.models.settings_files import Settings
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 2  # part of a folder's name: raise it when the same file would give other contents
+_VERSION = 3  # part of a folder's name: raise it when the same file would give other contents
 _CHECKSUMS_FILE = "checksums.json"
 _UNAPPLIED_FILE = "unapplied-sampling.txt"
 

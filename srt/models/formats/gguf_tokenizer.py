@@ -1,6 +1,7 @@
 """Builds the tokenizer that a GGUF file describes, so that it gives llama.cpp's ids."""
 
 import json
+import math
 import re
 from collections import Counter
 from typing import Any, NamedTuple
@@ -126,8 +127,9 @@ class Vocabulary:
         return self.tokens[index] if 0 <= index < len(self.tokens) else None
 
     def end_ids(self) -> list[int]:
-        named = (self.settings.get(f"{role}_token_id") for role in _END_KEYS)
-        return sorted({index for index in named if index is not None} | self._spelled_ends())
+        named = {self.settings.get(f"{role}_token_id", -1) for role in _END_KEYS}
+        size = len(self.tokens) or math.inf  # a file may leave the tokenizer to --tokenizer-path
+        return sorted({index for index in named if 0 <= index < size} | self._spelled_ends())
 
     def types(self) -> dict[str, int]:
         given = self.for_each_token("token_type", TokenType.NORMAL)

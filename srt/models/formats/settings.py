@@ -136,7 +136,15 @@ def stated_formats(folder: Path, config: Settings) -> dict[str, Any]:
             map(inner.get, ("quant_algo", "kv_cache_quant_algo"))
         ):
             stated[_MODELOPT_FILE] = {"quant_method": "modelopt"}
-    return {place: settings for place, settings in stated.items() if settings}
+    return {place: it for place, it in stated.items() if it and not _is_only_pruned(it)}
+
+
+def _is_only_pruned(settings: Any) -> bool:
+    """Such a checkpoint holds plain matrices, with many zeros."""
+    match settings:
+        case {"sparsity_config": {"format": "dense"}, **others}:
+            return others.keys() <= {"quant_method", "version"}
+    return False
 
 
 def read_format(name: str, settings: Any, place: str = "quantization_config") -> QuantizedFormat:

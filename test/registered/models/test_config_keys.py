@@ -99,7 +99,7 @@ def test_settings_that_are_unsupported_or_disagree(folder, changes, said):
         "rope_local_base_freq": 10_000,
         "no_rope_layers": [1, 0],
         "use_rope": False,
-        "dual_chunk_attention_config": {"chunk_size": 64, "local_size": 8},
+        "dual_chunk_attention_config": {"chunk_size": 64, "sparse_attention_enabled": True},
         "per_layer_config": {"1": {"rms_norm_eps": 0.1}},
         "quantization_bit": 4,
         "attention_multiplier": 0.01,
@@ -127,11 +127,31 @@ def test_keys_that_change_nothing_are_allowed(folder):
         "sliding_window": 9,
         "use_sliding_window": False,
         "_pre_quantization_dtype": "float16",
+        "ffn_dim_multiplier": 1.3,
+        "use_cache_quantization": False,
+        "use_alibi": False,
         "properties": {"quantization": "a note"},
     }
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | harmless))
     assert load_model_config(str(folder)) == expected
+
+
+@pytest.mark.parametrize(("chunk", "trained"), [(64, 96), (96, 64)])
+def test_dual_chunk_attention_ends_the_context_where_it_would_begin(folder, chunk, trained):
+    chunks = {"chunk_size": chunk, "local_size": 8, "original_max_position_embeddings": trained}
+    edit_json(folder / "config.json", dual_chunk_attention_config=chunks)
+    assert load_model_config(str(folder)).max_positions == 64
+
+
+def test_a_pruned_model_that_is_stored_whole_is_not_quantized(folder):
+    sparsity = {"format": "dense", "sparsity_structure": "2:4"}
+    edit_json(folder / "config.json", compression_config={"sparsity_config": sparsity})
+    assert load_model_config(str(folder)).quantized is None
+    sparsity["format"] = "sparse-bitmask"
+    edit_json(folder / "config.json", compression_config={"sparsity_config": sparsity})
+    with pytest.raises(LaunchError, match="compression_config"):
+        load_model_config(str(folder))
 
 
 def test_a_pasted_key_is_not_lost_to_the_same_key_further_down(folder):

@@ -221,6 +221,11 @@ def test_end_tokens(byte_level, spellings, keys, expected):
     assert list(load_model_config(name).eos_token_ids) == expected
 
 
+def test_an_end_role_that_names_no_token(byte_level):
+    name = byte_level({"<e>": CONTROL}, eos_token_id=257, fim_pad_token_id=2**31 - 1)
+    assert load_model_config(name).eos_token_ids == (257,)
+
+
 def test_an_end_token_that_is_typed_as_text_is_a_control_token(byte_level):
     tokenizer = load(byte_level({"<|im_end|>": NORMAL}))
     assert tokenizer.encode("ab<|im_end|>").ids == [256, 257]
