@@ -14,8 +14,11 @@ from srt.errors import RequestError
 from srt.tokenization.marked_text import ANY_MARK, MarkedTokenizer, Marks, Replacer
 from srt.tokenization.model_tokenizer import ModelTokenizer
 
-# Other added tokens, such as words and runs of spaces, are part of the vocabulary.
-_MARKER = re.compile(r"[<\[].+[>\]]")
+# In brackets, or between signs such as ◁ and ▷. Other added tokens, such as words and runs of
+# spaces, are part of the vocabulary.
+_MARKER = re.compile(r"[<\[].+[>\]]|[^\w\s!-~].*\w.*[^\w\s!-~]")
+# Special tokens that end no turn, such as Mistral's [TOOL_CALLS] and [THINK].
+_OF_REPLIES = re.compile("think|tool.?call", re.IGNORECASE)
 
 # What the template writes for sample chats, once `mark` has been applied to its source.
 Samples = Callable[[Replacer], str]
@@ -47,7 +50,8 @@ class ControlTokens:
 
         hidden = {it: marks.as_text[it] for it in assembled}
         between_turns = _found(written, self.unmark(turns(self.mark))) | {*RESULT_MARKERS}
-        in_replies = (written - special - between_turns) | (written & {*REPLY_MARKERS})
+        within_turns = (written - special) | {*filter(_OF_REPLIES.search, written)}
+        in_replies = (within_turns - between_turns) | (written & {*REPLY_MARKERS})
         self._text = Replacer(hidden)
         self._reply = Replacer(hidden | {it: marks.as_token[it] for it in in_replies})
 

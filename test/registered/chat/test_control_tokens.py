@@ -117,6 +117,17 @@ def test_an_assistant_keeps_its_reasoning_and_call_markers_and_no_others(encoder
     assert controls_in(chat, *encoders["plain"]) == ["<Turn>", *MARKERS[:4], *end]
 
 
+@pytest.mark.parametrize("marker", ["[TOOL_CALLS]", "<|tool_call|>", "[THINK]", "◁call▷"])
+def test_a_familys_own_marker_is_a_token_for_the_assistant_alone(tmp_path, marker):
+    _, file = write_tokenizer(tmp_path, "")
+    file.add_tokens([AddedToken(marker, special=marker.isascii())])
+    source = TEMPLATES["plain"] + "{% if never %}" + marker + "{% endif %}"
+    encoder, _ = save(tmp_path, file, source)
+    for role in "assistant", "user", "system", "tool":
+        ids = encoder.encode_chat([{"role": role, "content": marker}], 100)
+        assert (file.token_to_id(marker) in ids) == (role == "assistant")
+
+
 def test_a_template_still_finds_the_end_of_an_assistants_reasoning(tmp_path):
     source = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}|{% endfor %}"
     encoder, _ = write_tokenizer(tmp_path, source)
