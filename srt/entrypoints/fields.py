@@ -54,7 +54,7 @@ def parse_body(data: bytes | bytearray) -> dict[str, Any]:
 def _parse_object(data: bytes | bytearray, parse: Callable[[Any], Any]) -> dict[str, Any]:
     try:
         body = parse(data)
-    except (ValueError, RecursionError) as error:
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise RequestError("body", f"is not valid JSON in UTF-8: {error}") from error
     if not isinstance(body, dict):
         raise RequestError("body", "must be a JSON object")

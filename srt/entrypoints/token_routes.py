@@ -1,6 +1,8 @@
 """/tokenize and /detokenize."""
 
 import asyncio
+from collections import Counter
+from itertools import chain
 
 import msgspec
 from fastapi import APIRouter, Request, Response
@@ -16,6 +18,7 @@ from srt.managers.tokenizer_manager import TokenizerManager
 # In one request. Counting more would make a refusal take seconds.
 _MAX_TOKENIZED = 2**18
 _MAX_DETOKENIZED = 2**20
+_MAX_DETOKENIZED_BYTES = 2**23  # one token can be a hundred
 
 
 class TokenizeBody(msgspec.Struct):
@@ -81,6 +84,9 @@ def _detokenize(model: ServedModel, body: DetokenizeBody) -> str | list[str]:
     _check_size("tokens", len(runs), sum(map(len, runs)), _MAX_DETOKENIZED)
     if any(run and (min(run) < 0 or max(run) >= model.vocab_size) for run in runs):
         raise RequestError("tokens", f"an id is outside the vocabulary of {model.vocab_size}")
+    counts, token_bytes = Counter(chain(*runs)), model.encoder.token_bytes
+    if sum(len(token_bytes(it)) * count for it, count in counts.items()) > _MAX_DETOKENIZED_BYTES:
+        raise RequestError("tokens", f"make more than {_MAX_DETOKENIZED_BYTES} bytes of text")
     texts = [model.encoder.decode(list(run), body.skip_special_tokens) for run in runs]
     return texts if isinstance(given, list) else texts[0]
 

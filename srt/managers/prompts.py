@@ -17,6 +17,7 @@ _CHARACTERS_PER_TOKEN = 8  # prose and code have 3 to 5
 _CHARACTERS_ALWAYS_TAKEN = 2**20
 _HISTORY_FACTOR = 4  # templates drop earlier reasoning, so messages may be longer than their prompt
 _CHARACTERS_PER_VALUE = 32  # what a JSON value costs a template, whatever its length
+_INDENT = 4  # for each level, where a template writes tools as Llama 3's does
 
 
 class PromptEncoder:
@@ -78,19 +79,18 @@ class PromptEncoder:
 
 def check_chat_size(given: object, max_tokens: int) -> None:
     """Refuses messages, tools and variables that cannot fit, before a template copies them."""
-    room, values = _HISTORY_FACTOR * _max_characters(max_tokens), [given]
+    room, values = _HISTORY_FACTOR * _max_characters(max_tokens), [(given, 0)]
     while values and room >= 0:
-        match value := values.pop():
-            case str():
-                room -= len(value)
-            case list():
-                room -= _CHARACTERS_PER_VALUE * len(value)
-                values += value
-            case dict():
-                room -= _CHARACTERS_PER_VALUE * len(value)
-                values += [*value, *value.values()]
+        value, depth = values.pop()
+        each = max(_CHARACTERS_PER_VALUE, _INDENT * depth)
+        if isinstance(value, str):
+            room -= len(value)
+        elif isinstance(value, list | dict) and (room := room - each * len(value)) >= 0:
+            values += [(it, depth + 1) for it in value]
+            if isinstance(value, dict):
+                values += [(it, depth + 1) for it in value.values()]
                 if isinstance(arguments := value.get("arguments"), str):  # JSON, yet to be parsed
-                    room -= _CHARACTERS_PER_VALUE * sum(map(arguments.count, ",[{"))
+                    room -= each * sum(map(arguments.count, ",[{"))
     if room < 0:
         raise RequestError("messages", f"with their tools, they cannot fit in {max_tokens} tokens")
 

@@ -22,7 +22,7 @@ def routing_text(body: bytes, caller: Caller | None, secret: str) -> str:
     """caller: None if callers and users share their caches"""
     try:
         fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-    except (ValueError, RecursionError):  # the replica says what is wrong with it
+    except (ValueError, msgspec.DecodeError, RecursionError):  # the replica says what is wrong
         fields = {}
     salts = [bytes(fields.pop(name, b"")) for name in _SALT_FIELDS]
     users = [bytes(fields.pop(name, b"")) for name in _USER_FIELDS]

@@ -1,5 +1,6 @@
 """A request is refused before it takes memory out of proportion to the limits."""
 
+import functools
 import json
 import re
 from pathlib import Path
@@ -13,10 +14,15 @@ from support.tiny_models import write_model
 
 register_cpu_ci(est_time=20, suite="base-b-test-cpu")
 
+LONG_TOKEN = 258
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    model = write_model(tmp_path_factory.mktemp("model"), max_position_embeddings=8192)
+    folder = tmp_path_factory.mktemp("model")
+    model = write_model(folder, max_position_embeddings=8192, vocab_size=LONG_TOKEN + 1)
+    tokenizer = model / "tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text().replace(f"<{LONG_TOKEN}>", "-" * 80))
     with running_server("--max-total-tokens", 8192, model=model) as server:
         yield server
 
@@ -35,6 +41,25 @@ def test_it_is_refused_within_200_mib(server, name):
     error = json.loads(text)
     assert (status, error.get("error", error)["param"]) == (400, field)
     assert mebibytes(server, "VmHWM") - before < 200
+
+
+def test_long_tokens_are_not_spelt_out_without_end(server):
+    status, text = server.request("/detokenize", {"tokens": [LONG_TOKEN] * 2**20})
+    assert (status, "bytes of text" in text) == (400, True)
+
+
+def test_a_deep_tool_is_refused_before_a_template_indents_it(server):
+    """Indented, these 300 kB would be 50 MB."""
+    deep = functools.reduce(lambda inner, _: [inner], range(118), [0] * 100_000)
+    tool = {"function": {"name": "f", "parameters": {"default": deep}}}
+    body = {"messages": [{"role": "user", "content": "a"}], "tools": [tool]}
+    status, text = server.request("/v1/chat/completions", body)
+    assert (status, "with their tools" in text) == (400, True)
+
+
+def test_a_large_body_that_is_not_json_is_a_bad_request(server):
+    status, text = server.request("/v1/completions", b'{"prompt": "' + b"a" * 2**19)
+    assert (status, json.loads(text)["param"]) == (400, "body")
 
 
 def test_punctuation_in_a_text_is_not_counted_as_json(server):
