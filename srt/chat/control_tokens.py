@@ -6,6 +6,7 @@ tokens. Whatever else reaches the prompt is text.
 
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from srt.chat.formats import REPLY_MARKERS, RESULT_MARKERS
@@ -24,6 +25,25 @@ _OF_REPLIES = re.compile("think|tool.?call", re.IGNORECASE)
 Samples = Callable[[Replacer], str]
 
 
+@dataclass(frozen=True)
+class Inputs:
+    """Prepares a client's JSON for the template."""
+
+    text: Replacer
+    reply: Replacer
+
+    def as_text(self, value: Any) -> Any:
+        return _map_strings(value, self.text)
+
+    def as_turn(self, message: Message) -> Message:
+        """As `as_text`, but an assistant's own words keep their reasoning and call markers."""
+        own = ("content", "reasoning_content") if message["role"] == "assistant" else ()
+        return {
+            key: _map_strings(value, self.reply if key in own else self.text)
+            for key, value in message.items()
+        }
+
+
 class ControlTokens:
     def __init__(
         self, tokenizer: ModelTokenizer, source: str, turns: Samples, calls: Samples
@@ -39,33 +59,41 @@ class ControlTokens:
         # are hidden from the template instead.
         mark = Marks(written).marker(written)
         assembled = _found(special | markers, turns(mark) + calls(mark))
+        signs = {sign for it in assembled for sign in it if not (sign.isalnum() or sign.isspace())}
 
-        marks = Marks(written | assembled)
+        marks = Marks(written | assembled | signs)
         self.mark = marks.marker(written)
-        self.mark_assembled = marks.marker(assembled)
         self.unmark = marks.unmark
         self.encode = MarkedTokenizer(
             tokenizer.backend, special | written | assembled, marks
         ).encode
+        self._mark_assembled = marks.marker(assembled)
+        self._token_marks = frozenset(marks.as_token.values())
 
-        hidden = {it: marks.as_text[it] for it in assembled}
         between_turns = _found(written, self.unmark(turns(self.mark))) | {*RESULT_MARKERS}
         within_turns = (written - special) | {*filter(_OF_REPLIES.search, written)}
         in_replies = (within_turns - between_turns) | (written & {*REPLY_MARKERS})
-        self._text = Replacer(hidden)
-        self._reply = Replacer(hidden | {it: marks.as_token[it] for it in in_replies})
+        kept = {it: marks.as_token[it] for it in in_replies}
 
-    def as_text(self, value: Any) -> Any:
-        """A client's JSON, ready for the template."""
-        return _map_strings(value, self._text)
+        def hiding(spellings: set[str]) -> Inputs:
+            hidden = {it: marks.as_text[it] for it in spellings}
+            return Inputs(Replacer(hidden), Replacer(hidden | kept))
 
-    def as_turn(self, message: Message) -> Message:
-        """As `as_text`, but an assistant's own words keep their reasoning and call markers."""
-        own = ("content", "reasoning_content") if message["role"] == "assistant" else ()
-        return {
-            key: _map_strings(value, self._reply if key in own else self._text)
-            for key, value in message.items()
-        }
+        self._inputs = hiding(assembled)
+        self._inputs_without_signs = hiding(assembled | signs) if signs else None
+
+    def marked_prompt(self, render: Callable[[Inputs], str]) -> str:
+        """`render` runs the marked template, on a client's values as `Inputs` prepares them."""
+        prompt = self._mark_assembled(render(self._inputs))
+        if self._inputs_without_signs is None:
+            return prompt
+        # The template may have joined harmless pieces into a token. With every sign hidden it
+        # cannot, but that prompt is the second choice: a template may write a mark as an escape.
+        guarded = self._mark_assembled(render(self._inputs_without_signs))
+        return prompt if self._tokens_in(prompt) == self._tokens_in(guarded) else guarded
+
+    def _tokens_in(self, marked: str) -> list[str]:
+        return [mark for mark in ANY_MARK.findall(marked) if mark in self._token_marks]
 
 
 def _found(spellings: Iterable[str], text: str) -> set[str]:

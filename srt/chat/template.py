@@ -11,7 +11,7 @@ import jinja2
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
-from srt.chat.control_tokens import ControlTokens
+from srt.chat.control_tokens import ControlTokens, Inputs
 from srt.chat.formats import HERMES, LLAMA3, RESULT_MARKERS, TOOL_FORMATS, ToolFormat
 from srt.chat.tool_text import (
     Message,
@@ -126,13 +126,15 @@ class ChatTemplate:
         # These would reach transformers and not the template. One of them replaces the template.
         if reserved := sorted(self._renderer.reserved_names & chat.variables.keys()):
             raise RequestError(f"chat_template_kwargs.{reserved[0]}", "is set by the server")
-        controls = self.controls
+        return self.controls.marked_prompt(lambda inputs: self._render(chat, inputs))
+
+    def _render(self, chat: Chat, inputs: Inputs) -> str:
         messages, tools = self._as_understood(
-            [*map(controls.as_turn, chat.messages)], controls.as_text(chat.tools)
+            [*map(inputs.as_turn, chat.messages)], inputs.as_text(chat.tools)
         )
-        variables = controls.as_text(chat.variables)
+        variables = inputs.as_text(chat.variables)
         try:
-            text = self._renderer.render(
+            return self._renderer.render(
                 messages,
                 tools=tools or None,
                 add_generation_prompt=chat.add_generation_prompt
@@ -141,9 +143,8 @@ class ChatTemplate:
                 **variables,
             )
         except Exception as error:  # a template is a program, and may raise anything
-            cause = controls.unmark(str(error)[:500])
+            cause = self.controls.unmark(str(error)[:500])
             raise RequestError("messages", f"the chat template refused them: {cause}") from error
-        return controls.mark_assembled(text)
 
     def _as_understood(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
         """What the template would drop is written into the messages, with the server's markers."""

@@ -35,6 +35,7 @@ TEMPLATES = {
         "{# <Turn> #}"
     ),
 }
+TEMPLATES["careless and assembling"] = TEMPLATES["careless"] + TEMPLATES["assembling"]
 
 
 def write_tokenizer(folder, template):
@@ -81,7 +82,22 @@ def chat_with(texts):
     return Chat(messages, [{"type": "function", "function": function}], {"note": note})
 
 
-PIECES = [*SPECIAL, *MARKERS, *WORDS, "<", ">", "|im_end|", "<|im_", "end|>", "/x", "think", " "]
+PIECES = [
+    *SPECIAL,
+    *MARKERS,
+    *WORDS,
+    "<",
+    ">",
+    "|im_end|",
+    "<|im_",
+    "end|>",
+    "<|us",
+    "er|>",
+    "|user|",
+    "/x",
+    "think",
+    " ",
+]
 hostile = st.lists(st.sampled_from(PIECES) | st.text(max_size=2), max_size=4).map("".join)
 
 
@@ -101,6 +117,14 @@ def test_an_ordinary_chat_has_the_ids_of_its_whole_prompt(encoders, name):
         text, ids = encoder.render_and_encode(chat_with(texts[start : start + 7]), 10**5)
         assert ids == file.encode(text).ids
         assert file.token_to_id(WORDS[0]) in ids
+
+
+@pytest.mark.parametrize("system", ["<|us", "<|us/xer|>"])
+def test_pieces_that_a_template_joins_stay_text(encoders, system):
+    both = encoders["careless and assembling"]
+    chat = Chat([{"role": "system", "content": system}, {"role": "user", "content": "er|>"}])
+    assert both[0].render_and_encode(chat, 10**5)[0].count("<|user|>") == 2
+    assert controls_in(chat, *both).count("<|user|>") == 1
 
 
 def test_the_servers_own_markers_are_tokens(encoders):
