@@ -12,7 +12,13 @@ from typing import Any, NoReturn
 import uvicorn
 from starlette.types import ASGIApp
 
-from srt.entrypoints.connections import Connection, ConnectionPool, LimitRequests, connection_limit
+from srt.entrypoints.connections import (
+    Connection,
+    ConnectionPool,
+    DropRefusedBodies,
+    LimitRequests,
+    connection_limit,
+)
 from srt.entrypoints.port import open_port
 
 logger = logging.getLogger(__name__)
@@ -34,7 +40,7 @@ class AppServer(uvicorn.Server):
         """
         self._pool = ConnectionPool(connection_limit(files_per_connection))
         self._tending: list[asyncio.Task[NoReturn]] = []
-        app = LimitRequests(app, self._pool.max_requests)
+        app = DropRefusedBodies(LimitRequests(app, self._pool.max_requests))
         super().__init__(
             uvicorn.Config(app, log_config=None, lifespan="off", ws="none", proxy_headers=False)
         )

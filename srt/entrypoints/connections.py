@@ -11,6 +11,7 @@ import resource
 import socket
 import sys
 from collections.abc import Callable
+from http import HTTPStatus
 from typing import Any, NoReturn
 
 import h11
@@ -191,3 +192,36 @@ class LimitRequests:
             await self._app(scope, receive_if_room, send)
         finally:
             self._open -= is_counted
+
+
+class DropRefusedBodies:
+    """Keeps a connection open after a refusal, until the rest of the request has come.
+
+    Closing it sooner resets it, and a client that reads only once it has sent never sees why.
+    The client gains lag meanwhile, so an endless body is cut.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_arriving, is_refused = True, False
+
+        async def receive_piece() -> Message:
+            nonlocal is_arriving
+            message = await receive()
+            is_arriving = message.get("more_body", False)
+            return message
+
+        async def send_and_linger(message: Message) -> None:
+            nonlocal is_refused
+            if message["type"] == "http.response.start":
+                is_refused = message["status"] >= HTTPStatus.BAD_REQUEST
+            elif is_refused and is_arriving and not message.get("more_body"):
+                await send({**message, "more_body": True})
+                while is_arriving:
+                    await receive_piece()
+                message = {"type": "http.response.body"}
+            await send(message)
+
+        await self._app(scope, receive_piece, send_and_linger)

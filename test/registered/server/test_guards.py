@@ -85,6 +85,14 @@ def test_a_body_in_chunks_is_refused_before_its_end(server):
         assert connection.getresponse().status == 413
 
 
+@pytest.mark.parametrize(
+    ("headers", "status"), [(None, 413), ({}, 401), ({"Origin": "https://other.example"}, 403)]
+)
+def test_a_client_that_sends_before_it_reads_sees_the_refusal(server, headers, status):
+    """urllib asks for the connection to be closed after the reply."""
+    assert server.request("/generate", b" " * (MAX_BODY_BYTES + 1), headers)[0] == status
+
+
 def open_stream(server, max_tokens):
     stream = server.client.completions.create(
         model="m", prompt="a", stream=True, max_tokens=max_tokens, extra_body={"ignore_eos": True}
