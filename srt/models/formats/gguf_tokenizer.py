@@ -127,9 +127,11 @@ class Vocabulary:
         return self.tokens[index] if 0 <= index < len(self.tokens) else None
 
     def end_ids(self) -> list[int]:
-        named = {self.settings.get(f"{role}_token_id", -1) for role in _END_KEYS}
+        """An `eos` that is out of range stays, to be refused: answers might never end."""
+        named = {role: self.settings.get(f"{role}_token_id", -1) for role in _END_KEYS}
         size = len(self.tokens) or math.inf  # a file may leave the tokenizer to --tokenizer-path
-        return sorted({index for index in named if 0 <= index < size} | self._spelled_ends())
+        ids = {it for role, it in named.items() if it >= 0 and (it < size or role == "eos")}
+        return sorted(ids | self._spelled_ends())
 
     def types(self) -> dict[str, int]:
         given = self.for_each_token("token_type", TokenType.NORMAL)
