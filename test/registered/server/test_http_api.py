@@ -350,7 +350,7 @@ def called(function):
         (TEXT, {"temperature": -1}, "temperature"),
         (TEXT, {"temperature": float("nan")}, "temperature"),
         (TEXT, {"temperature": float("inf")}, "temperature"),
-        (TEXT, {"temperature": 10**400}, "temperature"),
+        (TEXT, {"temperature": 10**399}, "temperature"),
         (TEXT, {"top_p": 0}, "top_p"),
         (TEXT, {"top_k": 0}, "top_k"),
         (TEXT, {"min_p": 2}, "min_p"),
