@@ -36,28 +36,41 @@ def test_three_ranks_and_an_eagle_head_give_one_ranks_text():
     assert reply["meta_info"]["spec_accept_length"] > 1.2  # so the head got whole features
 
 
-def test_int8_ranks_give_one_ranks_text(tmp_path):
+def test_int8_ranks_give_one_ranks_text_with_unrounded_activations(tmp_path):
     target = write_target(tmp_path)
     flags = ("--tp", 2, "--dtype", "float32", "--quantization", "sym_int8")
+    expected = one_rank_answers(target, quantization="sym_int8", attention_backend="torch_native")
+    with running_server(*flags, "--attention-backend", "torch_native", model=target) as server:
+        assert answers_of(server) == expected
+
+
+def logprobs_on_one_rank(target, quantization):
+    scoring = SamplingParams(max_new_tokens=1, logprobs=LogprobOptions(prompt_start=0))
+    engine = InProcess(target, dtype="float32", max_total_tokens=500, quantization=quantization)
+    [answer] = engine.generate((PROMPTS[-1], scoring))
+    return np.array([it.logprob for it in answer.prompt_logprobs[1:]])
+
+
+def logprobs_on_two_ranks(target, quantization):
+    flags = ("--tp", 2, "--dtype", "float32", "--quantization", quantization)
     with running_server(*flags, model=target) as server:
-        assert answers_of(server) == one_rank_answers(target, quantization="sym_int8")
+        return np.array(prompt_logprobs(server, PROMPTS[-1])[1:])
+
+
+def test_int8_ranks_differ_from_one_far_less_than_int8_from_floats(tmp_path):
+    """An activation's last bit differs by size, and can move it to the next int8 step."""
+    target = write_target(tmp_path)
+    exact, one = (logprobs_on_one_rank(target, it) for it in (None, "sym_int8"))
+    two = logprobs_on_two_ranks(target, "sym_int8")
+    assert abs(two - one).mean() < 0.1 * abs(one - exact).mean()
 
 
 def test_int4_ranks_are_as_accurate_as_one(tmp_path):
     """Rounding to 4 bits follows activations, whose last bits differ by size. So may the text."""
-    target, prompt = write_target(tmp_path), PROMPTS[-1]
-    scoring = SamplingParams(max_new_tokens=1, logprobs=LogprobOptions(prompt_start=0))
-
-    def on_one_rank(quantization):
-        engine = InProcess(target, dtype="float32", max_total_tokens=500, quantization=quantization)
-        [answer] = engine.generate((prompt, scoring))
-        return np.array([it.logprob for it in answer.prompt_logprobs[1:]])
-
-    flags = ("--tp", 2, "--dtype", "float32", "--quantization", "asym_int4")
-    with running_server(*flags, model=target) as server:
-        on_two_ranks = np.array(prompt_logprobs(server, prompt)[1:])
-    exact = on_one_rank(None)
-    assert abs(on_two_ranks - exact).mean() < 1.2 * abs(on_one_rank("asym_int4") - exact).mean()
+    target = write_target(tmp_path)
+    exact, one = (logprobs_on_one_rank(target, it) for it in (None, "asym_int4"))
+    two = logprobs_on_two_ranks(target, "asym_int4")
+    assert abs(two - exact).mean() < 1.2 * abs(one - exact).mean()
 
 
 # The cpu backend rounds activations by group, and act-order gives each rank other groups.
