@@ -12,16 +12,14 @@ from torch import Tensor
 from srt.models.config import ModelConfig
 from srt.models.decoder import open_checkpoint, read_embedding, read_final_norm, read_unembedding
 from srt.models.heads.base import Tensors
-from srt.models.heads.configs import TrainedFor, portable_name
+from srt.models.heads.configs import TrainedFor
 from srt.models.heads.formats.graft import (
     FEATURE_EPS,
     HINDSIGHT_DEPTHS,
     RECALL,
     GraftConfig,
-    check_sibling,
 )
 from srt.models.layer_loader import read_layer
-from srt.speculative.drafters.model.source import check_same_tokenizer
 from srt.training.examples import Example
 from srt.training.lora import DOWN_RATE, add_lora, lora_rate, new_factors
 from srt.training.recall import fit_recall
@@ -32,9 +30,6 @@ from srt.weights.checkpoint import widen
 # Chosen by held-out loss. At ten times these, a head ends up worse than its sibling.
 _PROJECTION_RATE = 4e-4  # of the size of the stream that it joins
 _HINDSIGHT_RATE = 2e-3
-_FIRST_HINDSIGHT = (0.22, 0.11, 0.08, 0.06)
-# Examples hold no trees to learn it from. A fit on trees for SmolLM2-1.7B's own prompts gave 0.52.
-_REJECTION_SHARE = 0.5
 _RECALL_EXAMPLES = 32
 
 
@@ -48,21 +43,7 @@ class GraftTrainer(Trainer):
         cls, trained_for: TrainedFor, target: ModelConfig, sibling: ModelConfig | None
     ) -> tuple[GraftConfig, ModelConfig]:
         assert sibling, "the command demands one"
-        check_sibling(sibling)
-        check_same_tokenizer(target, sibling)
-        layers = target.num_layers
-        head = GraftConfig(
-            target=trained_for,
-            target_hidden_size=target.hidden_size,
-            target_num_layers=layers,
-            sibling=portable_name(sibling),
-            feature_layers=(layers // 2, layers * 7 // 8, layers),
-            projection_rank=min(384, target.hidden_size),
-            graft_layer=sibling.num_layers * 2 // 3,
-            update_rank=8,
-            rejection_share=_REJECTION_SHARE,
-        )
-        return head, sibling
+        return GraftConfig.untrained(target, sibling), sibling
 
     def _prepare(self, samples: Sequence[Example]) -> None:
         sibling, target, device = self._config, self._target, self.device
@@ -86,10 +67,15 @@ class GraftTrainer(Trainer):
             self._layers.append(weights)
 
     def initial_tensors(self, samples: Sequence[Example], examples: Iterable[Example]) -> Tensors:
-        """The sibling with some hindsight, set to read the main directions of the features."""
-        tensors = new_factors(self.head.shapes(self._config))
-        tensors["hindsight.target"] = torch.tensor(_FIRST_HINDSIGHT)
-        tensors["hindsight.own"] = -tensors["hindsight.target"]
+        return self.ready_to_learn(self.head.untrained_tensors(self._config), samples)
+
+    def ready_to_learn(self, tensors: Tensors, samples: Sequence[Example]) -> Tensors:
+        """An untrained graft's factors are zero on both sides, and so get no gradient. Its
+        projection is set to read the main directions of the features."""
+        if tensors["projection.down"].any():
+            return tensors
+        shapes = self.head.shapes(self._config)
+        tensors = tensors | new_factors({it: shapes[it] for it in shapes if it.endswith(".down")})
         scaled = self._scaled(sampled_features(samples).to(self.device)).cpu()
         if rank := min(self.head.projection_rank, len(scaled) // 2):
             _, sizes, directions = torch.svd_lowrank(scaled, q=rank, niter=2)

@@ -25,7 +25,8 @@ class OnlineTrainer:
             head, served.model, target.config, samples, target.device.torch
         )
         self._served = served
-        self._adopted = self._trainer.start_from(served.read_weights())
+        tensors = self._trainer.ready_to_learn(served.read_weights(), samples)
+        self._adopted = self._trainer.start_from(tensors)
         self._adopted_scores: WeakKeyDictionary[Example, Agreement] = WeakKeyDictionary()
         self._rates = self._trainer.rates(self._adopted)
         self._start_over()

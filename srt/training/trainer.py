@@ -103,6 +103,10 @@ class Trainer(ABC):
     def initial_tensors(self, samples: Sequence[Example], examples: Iterable[Example]) -> Tensors:
         """Of a new head, which is to learn from `examples`."""
 
+    def ready_to_learn(self, tensors: Tensors, samples: Sequence[Example]) -> Tensors:
+        """A served head's tensors, or others that draft the same and learn better."""
+        return tensors
+
     def start_from(self, tensors: Tensors) -> Parameters:
         """Call once, first: it also takes those of a head's tensors that are frozen."""
         return self.parameters_from(tensors)

@@ -8,7 +8,7 @@ import msgspec
 from srt.errors import LaunchError
 from srt.models.config import ModelConfig, load_model_config
 from srt.models.heads.base import Head, HeadParts, Tensors
-from srt.models.heads.configs import HeadConfig, Size, TrainedFor
+from srt.models.heads.configs import HeadConfig, Size, TrainedFor, portable_name
 from srt.models.heads.tensor_files import Shapes, check_tensors, read_tensors, write_head
 from srt.weights.settings_files import Settings
 
@@ -17,7 +17,12 @@ HINDSIGHT_DEPTHS = 4
 RECALL, RECALL_SHAPE = "hindsight.recall", (5, 2)
 
 _FORMAT = "alula-graft"
-_VERSION = 2  # version 1 has no hindsight.recall and no rejection_share
+# Version 1 has no hindsight.recall and no rejection_share. Up to 2 there is no sibling_revision,
+# and the sibling has the target's tokenizer.
+_VERSION = 3
+_FIRST_HINDSIGHT = (0.22, 0.11, 0.08, 0.06)
+# Examples hold no trees to learn it from. A fit on trees for SmolLM2-1.7B's own prompts gave 0.52.
+_REJECTION_SHARE = 0.5
 
 
 class GraftConfig(
@@ -38,10 +43,31 @@ class GraftConfig(
     target: TrainedFor
     target_num_layers: Size
     sibling: str
+    sibling_revision: str | None = None
     projection_rank: Size
     graft_layer: Annotated[int, msgspec.Meta(ge=0)]  # projected features join its input
     update_rank: Size  # of the LoRA on the sibling's matrices
     rejection_share: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
+
+    @classmethod
+    def untrained(
+        cls, target: ModelConfig, sibling: ModelConfig, sibling_revision: str | None = None
+    ) -> Self:
+        """A new graft. With `untrained_tensors` it drafts as the sibling alone does."""
+        check_sibling(sibling)
+        layers = target.num_layers
+        return cls(
+            target=TrainedFor.of(target),
+            target_hidden_size=target.hidden_size,
+            target_num_layers=layers,
+            sibling=portable_name(sibling),
+            sibling_revision=sibling_revision,
+            feature_layers=(layers // 2, layers * 7 // 8, layers),
+            projection_rank=min(384, target.hidden_size),
+            graft_layer=sibling.num_layers * 2 // 3,
+            update_rank=8,
+            rejection_share=_REJECTION_SHARE,
+        )
 
     @classmethod
     def wrote(cls, settings: Settings) -> bool:
@@ -74,7 +100,7 @@ class GraftConfig(
                 f"The head in {folder} reads the target's layers {list(head.feature_layers)}. "
                 f"The last must be {target.num_layers}."
             )
-        check_sibling(sibling := load_model_config(head.sibling))
+        check_sibling(sibling := load_model_config(head.sibling, head.sibling_revision))
         if head.graft_layer >= sibling.num_layers:
             raise LaunchError(
                 f"The head in {folder} has graft_layer {head.graft_layer}, and {sibling.name} has "
@@ -97,6 +123,14 @@ class GraftConfig(
                 shapes[f"layers.{index}.{key}.up"] = (outputs, self.update_rank)
                 shapes[f"layers.{index}.{key}.down"] = (self.update_rank, inputs)
         return shapes
+
+    def untrained_tensors(self, model: ModelConfig) -> Tensors:
+        import torch
+
+        tensors = {name: torch.zeros(shape) for name, shape in self.shapes(model).items()}
+        tensors["hindsight.target"] = torch.tensor(_FIRST_HINDSIGHT)
+        tensors["hindsight.own"] = -tensors["hindsight.target"]
+        return tensors
 
     def read_weights(self, folder: Path, model: ModelConfig) -> Tensors:
         import torch
@@ -128,6 +162,6 @@ def check_sibling(sibling: ModelConfig) -> None:
     if part := untrainable_family(sibling) or (sibling.mixtures and "experts"):
         raise LaunchError(
             f"{sibling.name} has {part}, and a graft's sibling cannot. Train another kind of head, "
-            "with no --sibling, or draft with that model as it is: "
-            "--speculative-algorithm STANDALONE."
+            "such as --kind eagle3, or draft with that model as it is: "
+            "--speculative-algorithm STANDALONE, with no online learning."
         )

@@ -89,7 +89,7 @@ def test_a_head_of_version_1_drafts_as_it_did(head, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 3}, "format version 3.*Upgrade"),
+        ({"format_version": 4}, "format version 4.*Upgrade"),
         ({"target_hidden_size": 128}, "layers of width 128"),
         ({"graft_layer": 3}, "graft_layer 3"),
         ({"feature_layers": [1, 2, 9]}, r"layers \[1, 2, 9\]"),
