@@ -1,10 +1,7 @@
-"""Loads the target and the draft, sizes their pools and chooses the drafters."""
+"""Loads the target and the draft, and sizes their pools."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
-from pkgutil import resolve_name
-from time import perf_counter
 
 import torch
 
@@ -12,6 +9,7 @@ from srt.args.server_args import ServerArgs
 from srt.backends.base import AttentionBackend
 from srt.distributed.ranks import ALONE, Ranks
 from srt.errors import LaunchError
+from srt.managers.worker.draft_builder import Draft, DraftBuilder
 from srt.managers.worker.headroom import (
     GRAPH_ROWS,
     StepSize,
@@ -20,6 +18,7 @@ from srt.managers.worker.headroom import (
     tree_slots,
 )
 from srt.managers.worker.piecewise import Piecewise
+from srt.managers.worker.speculation_builder import speculation_factory
 from srt.managers.worker.step import StepRunner
 from srt.managers.worker.window_pool import WindowNeeds, choose_num_window_slots
 from srt.model_executor.device import Device
@@ -35,26 +34,14 @@ from srt.model_executor.runner import ModelRunner
 from srt.model_executor.state_pool import NO_STATES, StatePool, choose_num_states
 from srt.models.config import ModelConfig
 from srt.models.decoder import Decoder
-from srt.models.heads.base import Tensors
 from srt.models.interface import Model
 from srt.models.precision import target_precision
 from srt.models.shard import Shard
 from srt.models.weight_cache.entry import CacheEntry
-from srt.speculative.adaptive_tree import AdaptiveTree
-from srt.speculative.drafters import DRAFTERS
-from srt.speculative.drafters.base import Drafter
-from srt.speculative.drafters.grammar import GrammarDrafter
-from srt.speculative.drafters.model.draft_model import DraftModel
-from srt.speculative.drafters.model.drafter import ModelDrafter
 from srt.speculative.drafters.model.features import FeatureStore
-from srt.speculative.drafters.model.loader import DraftLoader
-from srt.speculative.drafters.model.served_head import ServedHead
 from srt.speculative.drafters.model.source import DraftSource
-from srt.speculative.planner.constants import MAX_DRAFTS, TOPKS
-from srt.speculative.planner.cost import CostModel
-from srt.speculative.planner.measure import MAX_MEASURED_ROWS, measure
-from srt.speculative.speculation import FixedTree, NoSpeculation, Speculation
-from srt.speculative.tree import TreeShape
+from srt.speculative.planner.constants import MAX_DRAFTS
+from srt.speculative.planner.measure import MAX_MEASURED_ROWS
 
 logger = logging.getLogger(__name__)
 
@@ -64,8 +51,7 @@ class Built:
     step_runner: StepRunner
     states: StatePool  # of the target or the draft, whichever has recurrent layers
     features: FeatureStore | None
-    draft_quantization: str | None
-    served_head: ServedHead | None
+    draft: Draft | None
 
 
 @dataclass(frozen=True)
@@ -81,13 +67,12 @@ class WorkerBuilder:
     ) -> Built:
         """Every rank calls this. With no speculation it runs no pass, which only rank 0 may."""
         ops, head = self.backend.ops, draft.head if draft else None
-        loader = self._loader(draft, target) if draft else None
-        weights = loader.read_weights() if loader else {}  # first, to refuse a bad head quickly
+        builder = draft and DraftBuilder(self.args, draft, target, self.backend, self._positions)
         feature_layers = head.feature_layers if head else feature_layers
         pieces = Piecewise(self.ranks.shard, self.device, self.backend) if self._is_split else None
         model = self._load(target, feature_layers, pieces.shard if pieces else self.ranks.shard)
-        small_model = loader.load(weights, model) if loader else None
-        del weights
+        if builder:
+            builder.load(model)
 
         width = len(feature_layers) * target.hidden_size
         own, small = self.ranks.shard.config(target), draft.model if draft else None
@@ -101,25 +86,10 @@ class WorkerBuilder:
             self.ranks.join(part), num_slots, states, running, pieces, num_window_slots
         )
         features = FeatureStore(self.device, ops, num_slots, width) if width else None
-        observers = [features] if features else []
-        if not (draft and loader and small_model):
-            step_runner = StepRunner(runner, self._speculation(runner, None, None), observers)
-            return Built(step_runner, states, features, None, None)
-
-        drafting = min(running, states.max_requests) if states.num_states else running
-        lender = runner if head and not head.has_kv else None
-        draft_runner = self._runner(small_model, num_slots, states, drafting, lender=lender)
-        draft_model = DraftModel(draft_runner, features, running, loader.vocab_size)
-        speculation = self._speculation(runner, draft_model, draft.head_folder or draft.model.name)
-
-        def adopt(weights: Tensors) -> None:
-            draft_model.replace_model(loader.build(weights, model))
-
-        served = None
-        if head and features:
-            served = ServedHead(head, draft.model, runner, features, loader.read_weights, adopt)
-        step_runner = StepRunner(runner, speculation, observers)
-        return Built(step_runner, states, features, loader.quantization, served)
+        attached = builder.attach(runner, states, features, self._runner) if builder else None
+        speculation = speculation_factory(self.args, runner, attached)
+        step_runner = StepRunner(runner, speculation, [features] if features else [])
+        return Built(step_runner, states, features, attached)
 
     @property
     def _positions(self) -> int:
@@ -227,22 +197,6 @@ class WorkerBuilder:
             )
         return num_slots, states, num_window_slots
 
-    def _loader(self, draft: DraftSource, target: ModelConfig) -> DraftLoader:
-        quantization = self.args.speculative_draft_model_quantization
-        loader = DraftLoader(draft, target, self.backend, self._positions, quantization)
-        if (self.args.speculative_eagle_topk or TOPKS[-1]) > loader.vocab_size:
-            raise LaunchError(
-                f"The draft has {loader.vocab_size} tokens, too few for --speculative-eagle-topk."
-            )
-        if draft.model.max_positions < self.context_length:
-            logger.info(
-                "The draft knows %d positions of the target's %d. It drafts past them too, but "
-                "may guess worse there.",
-                draft.model.max_positions,
-                self.context_length,
-            )
-        return loader
-
     def _runner(
         self,
         model: Model,
@@ -273,44 +227,3 @@ class WorkerBuilder:
             elif self.device.pads_graphs:  # a tape cannot be cut at the collectives
                 pieces.capture(runner, max_requests, min(self.context_length, num_slots))
         return runner
-
-    def _speculation(
-        self, target: ModelRunner, model: DraftModel | None, model_name: str | None
-    ) -> Callable[[], Speculation]:
-        args, device, clock = self.args, self.device, perf_counter
-        if (algorithm := args.speculative_algorithm) is None:
-            return lambda: NoSpeculation(device)
-        nodes = args.speculative_num_draft_tokens
-        shape = TreeShape(
-            args.speculative_num_steps or MAX_DRAFTS,
-            args.speculative_eagle_topk or MAX_DRAFTS,
-            nodes or 1 + MAX_DRAFTS,
-        )
-        if model and nodes:
-            logger.info(
-                "Speculation: %s with %s, in every round %d steps, topk %d and %d nodes",
-                *(algorithm, model_name, *shape),
-            )
-            return lambda: FixedTree(
-                [ModelDrafter(model, None), GrammarDrafter(args, target)],
-                None,
-                device,
-                clock,
-                shape,
-            )
-        logger.info(
-            "Speculation: %s%s, %s",
-            *(algorithm, f" with {model_name} and n-grams" if model else ""),
-            f"with up to {nodes} nodes in every round"
-            if nodes
-            else "in a tree that is planned for each round, and is empty when nothing would pay",
-        )
-        measured = measure(target), measure(model.runner) if model else None
-
-        def new_speculation() -> Speculation:
-            costs = CostModel(*measured)
-            drafters: list[Drafter] = [ModelDrafter(model, costs)] if model else []
-            drafters.append(resolve_name(DRAFTERS["NGRAM" if model else algorithm])(args, target))
-            return (FixedTree if nodes else AdaptiveTree)(drafters, costs, device, clock, shape)
-
-        return new_speculation

@@ -79,8 +79,9 @@ class Worker:
         try:
             with checked_loading(backend_name, backend, models, context_length):
                 built = builder.build(target, config.draft, feature_layers)
-            if (folder := args.speculative_online_learning) and built.served_head:
-                self.learner = OnlineLearner(built.served_head, Path(folder).expanduser())
+            served_head = built.draft and built.draft.served_head
+            if (folder := args.speculative_online_learning) and served_head:
+                self.learner = OnlineLearner(served_head, Path(folder).expanduser())
                 built.step_runner.observers.append(self.learner.recorder)
                 self.on_finish.append(self.learner.collect)
             built.step_runner.capture()
@@ -102,8 +103,8 @@ class Worker:
         }
         if built.states.num_states:
             resolved_args["max_mamba_cache_size"] = built.states.num_states
-        if built.draft_quantization:
-            resolved_args["speculative_draft_model_quantization"] = built.draft_quantization
+        if built.draft:
+            resolved_args["speculative_draft_model_quantization"] = built.draft.quantization
         self.info = WorkerInfo(
             device=device.torch.type,
             dtype=str(dtype).removeprefix("torch."),

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 import torch
 
-from srt.managers.worker import build
+from srt.managers.worker import speculation_builder
 from srt.models.config import load_model_config
 from srt.sampling.params import SamplingParams
 from srt.speculative.planner.constants import KNOT_ROWS
@@ -137,8 +137,8 @@ def test_planned_trees_under_every_schedule(target, draft, monkeypatch, algorith
     def measure(runner):  # a machine on which rows are free and drafting is cheap
         return Measurement(KNOT_ROWS, [100 if runner.config.folder == str(target) else 1] * 7, 0, 0)
 
-    monkeypatch.setattr(build, "measure", measure)
-    monkeypatch.setattr(build, "perf_counter", lambda: 0)
+    monkeypatch.setattr(speculation_builder, "measure", measure)
+    monkeypatch.setattr(speculation_builder, "perf_counter", lambda: 0)
     requests = random_requests(Random(f"{algorithm} {pool}"))
     expected = texts(one_by_one(InProcess(target, max_total_tokens=128, **ALL_OFF), requests))
     flags = draft_args(draft) if algorithm == "STANDALONE" else {"speculative_algorithm": "NGRAM"}

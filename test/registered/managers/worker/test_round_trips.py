@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from torch.nn.functional import pad
 
 from srt.backends.device_graphs import DeviceGraphs, GraphError
-from srt.managers.worker import build
+from srt.managers.worker import speculation_builder
 from srt.model_executor import round_graphs
 from srt.model_executor.round_graphs import RoundGraphs
 from srt.models.heads import draft_vocabulary
@@ -109,9 +109,11 @@ def launch(models, monkeypatch):
     # A device on which drafting pays, and few sizes to capture.
     times = iter([100, 1] * 2)
     monkeypatch.setattr(
-        build, "measure", lambda _: Measurement(constants.KNOT_ROWS, [next(times)] * 8, 0, 0)
+        speculation_builder,
+        "measure",
+        lambda _: Measurement(constants.KNOT_ROWS, [next(times)] * 8, 0, 0),
     )
-    monkeypatch.setattr(build, "perf_counter", lambda: 0)
+    monkeypatch.setattr(speculation_builder, "perf_counter", lambda: 0)
     monkeypatch.setattr(constants, "WIDE_GRAPHS", [(1, 4), TREE[:2]])  # the first is for trials
     for name in ("_FIRST_IDS", "_LAST_IDS", "_BLOCK"):
         monkeypatch.setattr(draft_vocabulary, name, 32)
@@ -257,7 +259,7 @@ def test_the_planner_goes_by_the_times_of_the_graphs(launch, monkeypatch):
     """A model's pass alone took 100 seconds at launch, and here a whole graph takes 150."""
     replays, run = [], round_graphs._Graph.run
     monkeypatch.setattr(round_graphs._Graph, "run", lambda *it: replays.append(1) or run(*it))
-    monkeypatch.setattr(build, "perf_counter", lambda: 150 * len(replays))
+    monkeypatch.setattr(speculation_builder, "perf_counter", lambda: 150 * len(replays))
     speculation = launch("ngram", max_running_requests=1).worker.step_runner.speculation
     assert speculation._costs.target(16, 0, 1) == pytest.approx(150, rel=0.05)
 
@@ -265,7 +267,7 @@ def test_the_planner_goes_by_the_times_of_the_graphs(launch, monkeypatch):
 def test_the_graphs_that_were_only_timed_keep_no_memory(launch, monkeypatch):
     pools, begin = [], DeviceGraphs._begin
     monkeypatch.setattr(DeviceGraphs, "_begin", lambda it: pools.append(it._pool) or begin(it))
-    monkeypatch.setattr(build, "measure", measure)
+    monkeypatch.setattr(speculation_builder, "measure", measure)
     engine = launch("ngram", max_running_requests=1, speculative_num_draft_tokens=2)
     served = len(engine.worker.step_runner._pass.graphs.sizes)
     assert set(pools[:-served]).isdisjoint(pools[-served:])

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from srt.managers.worker import build
+from srt.managers.worker import speculation_builder
 from srt.model_executor.device import Cpu
 from srt.model_executor.runner import ModelRunner
 from srt.sampling.params import SamplingParams
@@ -59,10 +59,12 @@ class Machine:
             return forward(runner, batch)
 
         monkeypatch.setattr(ModelRunner, "forward", timed_forward)
-        for module in (build, measure):
+        for module in (speculation_builder, measure):
             monkeypatch.setattr(module, "perf_counter", lambda: self.now)
         monkeypatch.setattr(  # attention costs nothing here
-            build, "measure", lambda it: replace(measure.measure(it), key_share=0, score_share=0)
+            speculation_builder,
+            "measure",
+            lambda it: replace(measure.measure(it), key_share=0, score_share=0),
         )
 
     def start(self, draft=None, **settings):
