@@ -19,7 +19,7 @@ from srt.tokenization.model_tokenizer import ModelTokenizer
 
 # In brackets, or between signs such as ◁ and ▷. Other added tokens, such as words and runs of
 # spaces, are part of the vocabulary.
-_MARKER = re.compile(r"[<\[].+[>\]]|[^\w\s!-~].*\w.*[^\w\s!-~]")
+MARKER = re.compile(r"[<\[].+[>\]]|[^\w\s!-~].*\w.*[^\w\s!-~]")
 # Special tokens that end no turn, such as Mistral's [TOOL_CALLS] and [THINK].
 _OF_REPLIES = re.compile("think|tool.?call", re.IGNORECASE)
 
@@ -60,7 +60,7 @@ class ControlTokens:
         self.keeps_markers = all(it.is_kept_in_text for it in own_formats)
         added = tokenizer.backend.get_added_tokens_decoder().values()
         special = {token.content for token in added if token.special}
-        markers = {token.content for token in added if _MARKER.fullmatch(token.content)}
+        markers = {token.content for token in added if MARKER.fullmatch(token.content)}
         formats = [*CALL_FORMATS.values(), *REASONING_FORMATS.values()]
         of_formats = {marker for it in formats if it.is_kept_in_text for marker in it.markers}
         literals = [source, *tokenizer.named_tokens.values(), *RESULT_MARKERS]

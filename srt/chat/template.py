@@ -58,9 +58,7 @@ class ChatTemplate:
         default_variables: dict[str, Any] | None = None,
     ) -> None:
         """`choice` is --chat-template. A parser that is not named is detected."""
-        sources = tokenizer.chat_templates
-        if choice is not None:
-            sources = {"default": _find_template(choice, _BUILT_IN | sources)}
+        sources = template_sources(tokenizer, choice)
         self._source = "".join(sources.values())
 
         def marked_by(mark: Callable[[str], str]) -> Renderer:
@@ -299,6 +297,12 @@ def _check_chosen(renderer: Renderer, choice: str) -> None:
             f"--chat-template {choice} leaves out the user's message. "
             "Give a Jinja template that writes `messages`."
         )
+
+
+def template_sources(tokenizer: ModelTokenizer, choice: str | None) -> dict[str, str]:
+    """By name. `choice` is --chat-template."""
+    sources = tokenizer.chat_templates
+    return sources if choice is None else {"default": _find_template(choice, _BUILT_IN | sources)}
 
 
 def _find_template(choice: str, named: dict[str, str]) -> str:

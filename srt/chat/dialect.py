@@ -1,0 +1,69 @@
+"""Learns from a model's chat template how it marks turns, for a draft with another template."""
+
+import os
+import re
+from collections.abc import Iterable
+
+from srt.chat.control_tokens import MARKER
+from srt.chat.renderer import QUESTION, Renderer
+from srt.chat.request import Message
+from srt.chat.template import template_sources
+from srt.chat.traits import ANSWER, RULE
+from srt.tokenization.marked_text import Replacer
+from srt.tokenization.model_tokenizer import ModelTokenizer
+from srt.tokenization.spelling import Vocabulary, spell, spell_control
+from srt.tokenization.translation import Dialect, Joint
+
+_FOLLOW_UP: Message = {"role": "user", "content": "probe_follow_up"}
+_REASONING = re.compile("think|channel|thought", re.IGNORECASE)
+# From the first control token to the last, and the name of a role after that.
+_MARKED = re.compile(r"[^\x00-\xff](.*[^\x00-\xff])?(\w*\n+)?", re.DOTALL | re.ASCII)
+_MAX_PLAIN_JOINT = 32  # bytes; a longer one holds more than markers
+
+
+def read_dialect(
+    tokenizer: ModelTokenizer, vocab_size: int, eos_ids: Iterable[int], choice: str | None = None
+) -> Dialect:
+    """`choice` is --chat-template."""
+    ends = [it for it in (tokenizer.named_id("eos_token"), *eos_ids) if it is not None]
+    added = tokenizer.added_token_ids
+    markers = {it for name, it in added.items() if MARKER.fullmatch(name) or it in ends}
+    vocabulary = Vocabulary(tokenizer.backend, vocab_size, markers | tokenizer.special_ids)
+    controls = vocabulary.controls.values()
+    bos = [it for it in tokenizer.encode("")[:1] if it in controls and it not in ends]
+    joints = {Joint.START: vocabulary.join(bos)}
+    if sources := template_sources(tokenizer, choice):
+        joints |= _joints(Renderer(sources, tokenizer.named_tokens, str), vocabulary)
+    after_answer = joints.get(Joint.ASSISTANT_USER, "")
+    ends.sort(key=lambda it: spell_control(it) not in after_answer)
+    return Dialect(vocabulary, joints, [it for it in ends if it in controls])
+
+
+def _joints(renderer: Renderer, vocabulary: Vocabulary) -> dict[Joint, str]:
+    mark = Replacer({spell(name): spell_control(it) for name, it in vocabulary.controls.items()})
+    reasoning = [spell_control(it) for n, it in vocabulary.controls.items() if _REASONING.search(n)]
+
+    def around(*messages: Message) -> list[str]:
+        """What is before each message, and after the last."""
+        words = "|".join(str(it["content"]) for it in messages)
+        parts = re.split(words, mark(spell(renderer.probe([*messages]))))
+        return parts if len(parts) == len(messages) + 1 else []
+
+    def trimmed(joint: str) -> str:
+        """Without what may differ from one chat to the next, such as a date or reasoning."""
+        for tag in reasoning:
+            joint = joint.partition(tag)[0]
+        match = _MARKED.search(joint)
+        return match[0] if match and len(joint) > _MAX_PLAIN_JOINT else joint
+
+    if not (turns := around(QUESTION, ANSWER, _FOLLOW_UP)):
+        return {}
+    start, to_answer, to_question, to_reply = turns
+    joints = {
+        Joint.START_USER: start,
+        Joint.USER_ASSISTANT: trimmed(os.path.commonprefix([to_answer, to_reply])),
+        Joint.ASSISTANT_USER: to_question,
+    }
+    if ruled := around(RULE, QUESTION):
+        joints |= {Joint.START_SYSTEM: trimmed(ruled[0]), Joint.SYSTEM_USER: trimmed(ruled[1])}
+    return joints
