@@ -9,6 +9,7 @@ from srt.errors import LaunchError
 from srt.models.config import ModelConfig
 from srt.models.decoder import Decoder
 from srt.models.heads.base import HeadParts, Tensors
+from srt.models.heads.formats.graft import GraftConfig
 from srt.models.heads.learning_folder import LEARNING_MARK
 from srt.models.heads.tensor_files import check_token_ids, holds_token_ids, load_weights_only
 from srt.models.interface import Model
@@ -51,11 +52,13 @@ class DraftLoader:
     def read_weights(self) -> Tensors:
         """A head's own, checked. Quick, so a bad head is refused before the target loads."""
         head, model = self.source.head, self.source.model
+        if isinstance(head, GraftConfig) and not self.source.head_folder:
+            return head.untrained_tensors(model)
         return head.read_weights(Path(self.source.head_folder), model) if head else {}
 
     def load(self, weights: Tensors, target: Decoder) -> Model:
         """`build` through the weight cache, for the weights that `read_weights` gave."""
-        if self.source.head and Path(self.source.head_folder, LEARNING_MARK).exists():
+        if (folder := self.source.head_folder) and Path(folder, LEARNING_MARK).exists():
             return self.build(weights, target)  # what clients taught it stays in its own folder
         with self._cache_entry.recording() as recording:
             return self.build(weights, target, recording)

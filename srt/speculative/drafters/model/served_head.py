@@ -8,6 +8,7 @@ from srt.models.config import ModelConfig
 from srt.models.heads.base import Tensors
 from srt.models.heads.configs import HeadConfig
 from srt.speculative.drafters.model.features import FeatureStore
+from srt.tokenization.translation import Translation
 
 
 @dataclass(frozen=True)
@@ -18,3 +19,4 @@ class ServedHead:
     features: FeatureStore
     read_weights: Callable[[], Tensors]  # those that it was launched with
     adopt: Callable[[Tensors], None]
+    translation: Translation | None = None  # for a head with another tokenizer

@@ -13,6 +13,7 @@ from srt.models.heads.catalog import choose_head
 from srt.models.heads.configs import HeadConfig, TrainedFor
 from srt.models.heads.folder import is_head, read_head_config
 from srt.models.heads.formats import HEAD_FORMATS
+from srt.models.heads.formats.graft import GraftConfig
 from srt.models.heads.formats.mtp import why_no_head
 from srt.models.heads.learning_folder import LearningFolder
 from srt.speculative.drafters import DRAFTERS
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 class DraftSource(msgspec.Struct, frozen=True):
     model: ModelConfig  # a STANDALONE draft, a graft's sibling, or another head's own layers
-    head_folder: str = ""
+    head_folder: str = ""  # none for a graft that has yet to learn
     # A head's config crosses to the worker under its format's name, so no union has to list it.
     head_kind: str | None = None
     head_fields: bytes = b""
@@ -42,7 +43,12 @@ def find_draft(args: ServerArgs, target: ModelConfig) -> DraftSource | None:
     if args.speculative_algorithm in (None, *DRAFTERS):
         return None
     standalone = args.speculative_algorithm == "STANDALONE"
-    source = _standalone(args) if standalone else _head(args, target)
+    if folder := _learned_folder(args, target):
+        source = _head(args, target, folder)
+    elif standalone:
+        source = _standalone(args, target)
+    else:
+        source = _head(args, target, _head_folder(args, target))
     if (head := source.head) is None or head.has_own_tokenizer:
         check_same_tokenizer(target, source.model)
     if args.speculative_token_map is None:
@@ -55,24 +61,23 @@ def find_draft(args: ServerArgs, target: ModelConfig) -> DraftSource | None:
     return msgspec.structs.replace(source, token_map=str(fetch_file(args.speculative_token_map)))
 
 
-def _standalone(args: ServerArgs) -> DraftSource:
+def _standalone(args: ServerArgs, target: ModelConfig) -> DraftSource:
     path, revision = args.speculative_draft_model_path, args.speculative_draft_model_revision
     if path is None:
         raise LaunchError(
             "STANDALONE needs --speculative-draft-model-path: "
             "a small model with the target's tokenizer."
         )
-    if args.speculative_online_learning is not None:
-        raise LaunchError(
-            "--speculative-online-learning trains a head. Make one from this draft with "
-            f"`alula train --kind graft --sibling {path}`, and serve it with EAGLE."
-        )
     if is_head(fetch_head(path, revision)):
         raise LaunchError(f"{path} is a draft head. Use --speculative-algorithm EAGLE with it.")
-    return DraftSource(load_model_config(path, revision))
+    model = load_model_config(path, revision)
+    if args.speculative_online_learning is None:
+        return DraftSource(model)
+    head = GraftConfig.untrained(target, model, revision)
+    return DraftSource(model, "", head.kind, msgspec.json.encode(head))
 
 
-def _head_folder(args: ServerArgs, target: ModelConfig) -> Path:
+def _learned_folder(args: ServerArgs, target: ModelConfig) -> Path | None:
     if args.speculative_online_learning is not None:
         # Refused here before anything loads. The worker, which writes there, then holds it.
         path = Path(args.speculative_online_learning).expanduser()
@@ -80,6 +85,10 @@ def _head_folder(args: ServerArgs, target: ModelConfig) -> Path:
             if folder.has_head:
                 logger.info("Going on from the head that was learned in %s", path)
                 return path
+    return None
+
+
+def _head_folder(args: ServerArgs, target: ModelConfig) -> Path:
     name, revision = args.speculative_draft_model_path, args.speculative_draft_model_revision
     if name is None:
         return choose_head(target, wants_mtp=args.speculative_algorithm == "MTP")
@@ -88,8 +97,7 @@ def _head_folder(args: ServerArgs, target: ModelConfig) -> Path:
     return fetch_head(name, revision)
 
 
-def _head(args: ServerArgs, target: ModelConfig) -> DraftSource:
-    folder = _head_folder(args, target)
+def _head(args: ServerArgs, target: ModelConfig, folder: Path) -> DraftSource:
     head, model = read_head_config(folder, target)
     if args.tp_size > 1 and not head.has_kv:
         raise LaunchError(
