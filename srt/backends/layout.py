@@ -39,6 +39,21 @@ class WindowSlots(NamedTuple):
     trunk_slots: Tensor
 
 
+class View(NamedTuple):
+    """TreeLayout's fields of these names, to give the same rows other keys of the same trunks.
+
+    Keys are stored already rotated, so attention reads a position only as a count of keys. A row
+    that is given a later one sees rows after it, and a trunk's start can be dealt to a request
+    with no rows.
+    """
+
+    positions: Tensor
+    branch_slots: Tensor
+    row_starts: Tensor
+    trunk_starts: Tensor
+    window: int | None
+
+
 @dataclass(frozen=True)
 class TreeLayout:
     """Says which keys each row sees. Every tensor is contiguous int64, on the model's device.
@@ -71,3 +86,7 @@ class TreeLayout:
         """The layout that a layer with this window gives its kernels."""
         slots = self.window_slots._asdict() if self.window_slots else {}
         return replace(self, window=window, window_slots=None, **slots)
+
+    def seen_as(self, view: View) -> Self:
+        """For attention alone."""
+        return replace(self, **view._asdict())

@@ -106,6 +106,22 @@ class Ops(MatrixOps):
         queries, gates = qkv[:, :width].unflatten(1, (heads, 2, head_size)).unbind(2)
         return torch.cat([queries.flatten(1), qkv[:, width:]], dim=1), gates.flatten(1).contiguous()
 
+    def block_conv(self, x: Tensor, base: Tensor, taps: Tensor, side: int, block: int) -> Tensor:
+        """A causal convolution within each run of `block` rows of x [rows, hidden].
+
+        base: float32 [sides, K, hidden]; tap k weighs the row k before
+        taps: [rows, sides * K * groups], which each row adds to the base. A group is a run of
+            adjacent channels
+        """
+        sides, count, _ = base.shape
+        own = taps.unflatten(1, (sides, count, -1))[:, side, :, :, None]
+        weights = (own + base[side].unflatten(1, (own.shape[2], -1))).flatten(2)
+        total = weights[:, 0] * x
+        for k in range(1, min(count, len(x))):
+            is_inside = torch.arange(k, len(x), device=x.device) % block >= k
+            total[k:] += (weights[k:, k] * x[:-k]).where(is_inside[:, None], 0)
+        return total.to(x.dtype)
+
     def experts(
         self,
         x: Tensor,

@@ -96,12 +96,23 @@ class Attention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
         )
 
     def forward(
-        self, loaded: Loaded, x: Tensor, layout: TreeLayout, kv: tuple[Tensor, ...]
+        self,
+        loaded: Loaded,
+        x: Tensor,
+        layout: TreeLayout,
+        kv: tuple[Tensor, ...],
+        seen: TreeLayout | None = None,
     ) -> Tensor:
-        return self.attend(loaded, loaded.linear(x, "qkv"), layout, kv)
+        """seen: which keys the rows see, if that does not follow from `layout` and the window"""
+        return self.attend(loaded, loaded.linear(x, "qkv"), layout, kv, seen)
 
     def attend(
-        self, loaded: Loaded, qkv: Tensor, layout: TreeLayout, kv: tuple[Tensor, ...]
+        self,
+        loaded: Loaded,
+        qkv: Tensor,
+        layout: TreeLayout,
+        kv: tuple[Tensor, ...],
+        seen: TreeLayout | None = None,
     ) -> Tensor:
         """From the bare product `qkv` on. Draft heads make that in other ways."""
         ops, weights, (keys, values) = loaded.backend.ops, loaded.weights, kv
@@ -109,7 +120,7 @@ class Attention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
             qkv = ops.add_bias(qkv, weights["qkv.bias"])
         if self.has_gate:
             qkv, gates = ops.split_gates(qkv, self.num_heads, self.head_size)
-        qkv = self._norm_heads(loaded, qkv)
+        qkv = self.norm_heads(loaded, qkv)
         if self.window:
             layout = layout.within(self.window)
         rotations = loaded.rotations.of(self)  # which also apply `scale`
@@ -118,13 +129,13 @@ class Attention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
         else:
             queries = ops.rope(qkv.unflatten(1, (-1, self.head_size)), rotations, layout.positions)
         sinks = weights.get("sinks")
-        attended = loaded.backend.attend(queries, keys, values, layout, sinks).flatten(1)
+        attended = loaded.backend.attend(queries, keys, values, seen or layout, sinks).flatten(1)
         if self.has_gate:
             attended = ops.sigmoid_mul(attended, gates)
         output = loaded.all_reduce(loaded.linear(attended, "out"))
         return ops.add_bias(output, weights["out.bias"]) if self.out_bias else output
 
-    def _norm_heads(self, loaded: Loaded, qkv: Tensor) -> Tensor:
+    def norm_heads(self, loaded: Loaded, qkv: Tensor) -> Tensor:
         if (eps := self.qk_norm_eps) is None:
             return qkv
         ops, of_queries = loaded.backend.ops, loaded.weights["q_norm"]

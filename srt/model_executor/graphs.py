@@ -15,7 +15,7 @@ from torch import Tensor
 
 from srt.backends.base import AttentionBackend
 from srt.backends.device_graphs import GraphError
-from srt.backends.layout import StateLayout, TreeLayout, WindowSlots
+from srt.backends.layout import StateLayout, TreeLayout, View, WindowSlots
 from srt.backends.tolerances import logits_tolerance, row_error
 from srt.models.interface import Batch, ModelOutput
 
@@ -32,6 +32,7 @@ class GraphSize(NamedTuple):
     branch_width: int
     feature_width: int
     has_states: bool
+    views: tuple[tuple[int, int, int | None], ...]  # each one's branch width, requests and window
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,9 @@ class GraphPolicy:
             branch_width=layout.branch_slots.shape[1],
             feature_width=0 if batch.features is None else batch.features.shape[1],
             has_states=layout.states is not None,
+            views=tuple(
+                (it.branch_slots.shape[1], len(it.row_starts) - 1, it.window) for it in batch.views
+            ),
         )
         if (
             size.requests > self.max_requests
@@ -148,9 +152,19 @@ class GraphCache:
         features = torch.zeros(
             size.rows, size.feature_width, dtype=ops.activation_dtype, device=ops.device
         )
-        return Batch(
-            zeros(size.rows), layout, zeros(size.outputs), features if size.feature_width else None
+        views = tuple(
+            View(zeros(size.rows), zeros(size.rows, width), zeros(n + 1), zeros(n + 1), window)
+            for width, n, window in size.views
         )
+        inputs = (zeros(size.rows), layout, zeros(size.outputs))
+        return Batch(*inputs, features if size.feature_width else None, views)
+
+
+def _copy_view(given: TreeLayout | View, held: TreeLayout | View) -> None:
+    held.positions.copy_(given.positions)
+    held.branch_slots.copy_(given.branch_slots)
+    held.row_starts.copy_(given.row_starts)
+    held.trunk_starts.copy_(given.trunk_starts)
 
 
 def _copy(batch: Batch, static: Batch) -> None:
@@ -159,11 +173,10 @@ def _copy(batch: Batch, static: Batch) -> None:
     static.output_rows.copy_(batch.output_rows)
     if static.features is not None and batch.features is not None:
         static.features.copy_(batch.features)
-    held.positions.copy_(given.positions)
     held.slots.copy_(given.slots)
-    held.branch_slots.copy_(given.branch_slots)
-    held.row_starts.copy_(given.row_starts)
-    held.trunk_starts.copy_(given.trunk_starts)
+    _copy_view(given, held)
+    for pair in zip(batch.views, static.views, strict=True):
+        _copy_view(*pair)
     held.trunk_slots[: len(given.trunk_slots)].copy_(given.trunk_slots)
     if held.window_slots and given.window_slots:
         for place, values in zip(held.window_slots, given.window_slots, strict=True):

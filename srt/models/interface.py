@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from srt.backends.layout import TreeLayout
+from srt.backends.layout import TreeLayout, View
 from srt.models.config import ModelConfig
 
 # Keys and values, each a `KV`, or the tensors of a `GatedDeltaCache`.
@@ -19,6 +19,7 @@ class Batch:
     layout: TreeLayout
     output_rows: Tensor  # [outputs], the rows whose logits are wanted
     features: Tensor | None = None  # [rows, width], from a draft head's `project` or `carry`
+    views: tuple[View, ...] = ()  # for layers whose rows do not see what `layout` says
 
 
 @dataclass(frozen=True)

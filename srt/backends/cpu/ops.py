@@ -61,6 +61,9 @@ class CpuOps(ProductOps):
         shape = (qkv.shape[0], max(qkv.shape[1] - heads * head_size, 0))
         return self._run(self._kernels.split_gates, shape, qkv, head_size, gates), gates
 
+    def block_conv(self, x: Tensor, base: Tensor, taps: Tensor, side: int, block: int) -> Tensor:
+        return self._run(self._kernels.block_conv, x.shape, x, base, taps, side, block)
+
     def experts(
         self,
         x: Tensor,

@@ -34,7 +34,7 @@ class _EagleHead(Head):
 
         self._embedding = target.embedding
         own = tensors.get("embed_tokens.weight")
-        differs = own is not None and not _copies_the_embedding(own, self.config, target.config)
+        differs = own is not None and not copies_the_embedding(own, self.config, target.config)
         if differs and head.uses_own_embedding:
             self._embedding = loader.pack(tensors["embed_tokens.weight"])
         unembedding = tensors.get("lm_head.weight")
@@ -51,9 +51,9 @@ class _EagleHead(Head):
             if "norm" in name
         }
 
-        self._first = loader.layer(0, _source(tensors, 0), skip=("mixer_norm", "qkv"))
+        self._first = loader.layer(0, layer_source(tensors, 0), skip=("mixer_norm", "qkv"))
         self._later_layers = [
-            loader.layer(index, _source(tensors, index))
+            loader.layer(index, layer_source(tensors, index))
             for index in range(1, self.config.num_layers)
         ]
 
@@ -83,7 +83,7 @@ class _EagleHead(Head):
         return self._ops.add_rms_norm(x, None, self._norms[name], self.config.norm_eps)[0]
 
 
-def _copies_the_embedding(embedding: Tensor, model: ModelConfig, target: ModelConfig) -> bool:
+def copies_the_embedding(embedding: Tensor, model: ModelConfig, target: ModelConfig) -> bool:
     """Whether a head's own embedding is the target's but for rounding. A fine-tune's is near it.
     One that is unrelated shows a head for another model of the same shape, and is refused."""
     if model.hidden_size != target.hidden_size:
@@ -103,7 +103,7 @@ def _copies_the_embedding(embedding: Tensor, model: ModelConfig, target: ModelCo
     return all(torch.allclose(a.float(), b.float(), rtol=2**-7, atol=1e-7) for a, b in blocks)
 
 
-def _source(tensors: Tensors, index: int) -> TensorSource:
+def layer_source(tensors: Tensors, index: int) -> TensorSource:
     return lambda spec: tensors[f"layers.{index}.{spec.name}"]
 
 

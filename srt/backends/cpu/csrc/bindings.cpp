@@ -199,6 +199,18 @@ void bind(nb::module_& module) {
     self.run(split_gates, from, head_size, taken, matrix(out, from.rows, from.columns - taken.columns, "out"));
   });
 
+  kernels.def("block_conv", [](Kernels& self, Array x, Array base, Array taps, int64_t side, int64_t block, Array out) {
+    const Matrix from = matrix(x, kAny, kAny, "x"), own = matrix(taps, from.rows, kAny, "taps");
+    float* const bases = data_of<float>(base, {kAny, kAny, from.columns}, "base");
+    const int64_t sides = base.shape(0), count = base.shape(1);
+    require(0 <= side && side < sides && count > 0 && block > 0, "there must be such a side, a tap and a row in a block");
+    const int64_t groups = own.columns / (sides * count);
+    require(groups > 0 && groups * sides * count == own.columns && from.columns % groups == 0,
+            "taps must have a column for each side, tap and group of channels");
+    self.run(block_conv, from, Matrix{bases + side * count * from.columns, count, from.columns}, own, side * count * groups,
+             groups, block, matrix(out, from.rows, from.columns, "out"));
+  });
+
   kernels.def("rope", [](Kernels& self, Array queries, Array rotations, Array positions, int64_t head_size, Array out) {
     const Matrix from = matrix(queries, kAny, kAny, "queries");
     require(head_size > 0 && from.columns % head_size == 0, "queries must be whole heads");

@@ -84,6 +84,7 @@ void gelu_mul(Matrix x, Matrix gates, Matrix out);
 void soft_cap(Matrix logits, float cap, Matrix out);
 void sigmoid_mul(Matrix x, Matrix gates, Matrix out);
 void split_gates(Matrix qkv, int64_t head_size, Matrix gates, Matrix out);
+void block_conv(Matrix x, Matrix base, Matrix taps, int64_t first_tap, int64_t groups, int64_t block, Matrix out);
 void rope(Matrix queries, Matrix rotations, Indices positions, int64_t head_size, Matrix out);
 void rope_store(Matrix qkv, Matrix rotations, Indices positions, Indices slots, const KvCache& cache,
                 Matrix queries);

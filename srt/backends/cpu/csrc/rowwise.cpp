@@ -141,6 +141,23 @@ void split_gates(Matrix qkv, int64_t head_size, Matrix gates, Matrix out) {
   });
 }
 
+// `base` is one side's, whose own taps start at the column `first_tap`.
+void block_conv(Matrix x, Matrix base, Matrix taps, int64_t first_tap, int64_t groups, int64_t block, Matrix out) {
+  const int64_t size = x.columns / groups;
+  for_each_row(x, [&](int64_t row) {
+    const int64_t count = std::min(base.rows, row % block + 1);
+    for (int64_t group = 0; group < groups; ++group)
+      for (int64_t at = group * size, left = size; left > 0; at += kLanes, left -= kLanes) {
+        Vec total{};
+        for (int64_t k = 0; k < count; ++k) {
+          const Vec weights = load_upto(base[k] + at, left) + taps[row][first_tap + k * groups + group];
+          total = fma(weights, load_upto(x[row - k] + at, left), total);
+        }
+        store_upto(out[row] + at, left, total);
+      }
+  });
+}
+
 void rope(Matrix queries, Matrix rotations, Indices positions, int64_t head_size, Matrix out) {
   check_indices(positions, rotations.rows, "position");
   for_each_row(queries, [&](int64_t row) {

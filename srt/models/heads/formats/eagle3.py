@@ -87,10 +87,7 @@ class Eagle3Config(EagleConfig, frozen=True, kw_only=True):
     def read_weights(self, folder: Path, model: ModelConfig) -> Tensors:
         tensors = super().read_weights(folder, model)
         tensors.pop("t2d", None)  # d2t says the same
-        if (token_ids := drafted_tokens(tensors)) is not None:
-            check_token_ids(token_ids, model.vocab_size, f"d2t in {folder}")
-            if len(token_ids.unique()) < len(token_ids):
-                raise LaunchError(f"d2t in {folder} names a token twice.")
+        check_drafted_tokens(folder, tensors, model)
         return tensors
 
     def build(self, parts: HeadParts) -> Head:
@@ -121,6 +118,13 @@ def drafted_tokens(tensors: Tensors) -> "Tensor | None":
     """The target's id for each of the head's logits. d2t holds offsets."""
     offsets = tensors.get("d2t")
     return None if offsets is None else offsets.long() + offsets.new_tensor(range(len(offsets)))
+
+
+def check_drafted_tokens(folder: Path, tensors: Tensors, model: ModelConfig) -> None:
+    if (token_ids := drafted_tokens(tensors)) is not None:
+        check_token_ids(token_ids, model.vocab_size, f"d2t in {folder}")
+        if len(token_ids.unique()) < len(token_ids):
+            raise LaunchError(f"d2t in {folder} names a token twice.")
 
 
 def _in_stored_layout(tensors: Tensors, model: ModelConfig) -> Tensors:

@@ -39,10 +39,10 @@ EAGLE3_SWITCHES = (
 )
 
 _WINDOW_KEYS = ("sliding_window", "use_sliding_window", "layer_types")
-# Parts of architectures' names. They draft many tokens in a pass, from tensors much like EAGLE-3's.
-_PARALLEL_DRAFTERS = ("PEagle", "DFlash", "DSpark")
+# In an architecture's name. It drafts many tokens in a pass, from tensors much like EAGLE-3's.
+_PARALLEL_EAGLE = "PEagle"
 # Some trainers also save what they made their labels with, and the RoPE that the config gives.
-_LEFT_FROM_TRAINING = ("verifier_norm.weight", "verifier_lm_head.weight", "rotary_emb.inv_freq")
+LEFT_FROM_TRAINING = ("verifier_norm.weight", "verifier_lm_head.weight", "rotary_emb.inv_freq")
 
 
 class EagleConfig(HeadConfig, frozen=True, kw_only=True):
@@ -69,8 +69,7 @@ class EagleConfig(HeadConfig, frozen=True, kw_only=True):
     ) -> tuple[Self, ModelConfig]:
         try:
             head, model = cls._describe(folder, settings, target)
-            verifier = (settings.get("speculators_config") or {}).get("verifier") or {}
-            named = head.target.name if head.target else str(verifier.get("name_or_path") or "")
+            named = head.target.name if head.target else verifier_name(settings)
         except LaunchError:
             raise
         except Exception as error:  # a value of the wrong type fails wherever it is first used
@@ -83,13 +82,8 @@ class EagleConfig(HeadConfig, frozen=True, kw_only=True):
                 f"{expected[1]} tokens), and {target.name} has width {target.hidden_size} and "
                 f"{target.vocab_size} tokens."
             )
-        # A copy or a fine-tune has another name too, so a name alone refuses nothing.
-        if named and not head.target and _short_name(named) not in _short_name(target.name):
-            logger.warning(
-                "The head was made for %s. It will guess well only if %s is close to that",
-                named,
-                target.name,
-            )
+        if not head.target:
+            warn_of_another_target(named, target)
         return head, model
 
     @classmethod
@@ -108,7 +102,7 @@ class EagleConfig(HeadConfig, frozen=True, kw_only=True):
             if options.get(key) not in (None, supported):
                 raise unsupported(name, key, options[key])
         for architecture in settings.get("architectures") or ():
-            if any(part in architecture for part in _PARALLEL_DRAFTERS):
+            if _PARALLEL_EAGLE in architecture:
                 raise unsupported(name, "architectures", architecture)
         outside = differences(options, layer)
         if places := stated_formats(folder, layer | outside):
@@ -139,12 +133,7 @@ class EagleConfig(HeadConfig, frozen=True, kw_only=True):
         raise NotImplementedError
 
     def shapes(self, model: ModelConfig) -> Shapes:
-        shapes = {
-            f"layers.{index}.{spec.name}": spec.shape
-            for index, layer in enumerate(model.layers)
-            for spec in layer.weights()
-        }
-        return shapes | ({"fc.bias": (model.hidden_size,)} if self.fc_bias else {})
+        return layer_shapes(model) | ({"fc.bias": (model.hidden_size,)} if self.fc_bias else {})
 
     def optional_shapes(self, model: ModelConfig) -> Shapes:
         """Without them the head borrows the target's embedding and output layer."""
@@ -155,7 +144,7 @@ class EagleConfig(HeadConfig, frozen=True, kw_only=True):
 
     def read_weights(self, folder: Path, model: ModelConfig) -> Tensors:
         stored = read_tensors(folder).items()
-        tensors = {name: it for name, it in stored if not name.endswith(_LEFT_FROM_TRAINING)}
+        tensors = {name: it for name, it in stored if not name.endswith(LEFT_FROM_TRAINING)}
         return check_tensors(folder, tensors, self.shapes(model), self.optional_shapes(model))
 
     def vocab_size(self, model: ModelConfig) -> int:
@@ -202,6 +191,30 @@ class EagleConfig(HeadConfig, frozen=True, kw_only=True):
         if self.target:
             settings["alula"] = {"format_version": FORMAT_VERSION, "target": self.target}
         return settings
+
+
+def layer_shapes(model: ModelConfig) -> Shapes:
+    return {
+        f"layers.{index}.{spec.name}": spec.shape
+        for index, layer in enumerate(model.layers)
+        for spec in layer.weights()
+    }
+
+
+def verifier_name(settings: Settings) -> str:
+    """Of the target, in the speculators layout. Empty in the others."""
+    verifier = (settings.get("speculators_config") or {}).get("verifier") or {}
+    return str(verifier.get("name_or_path") or "")
+
+
+def warn_of_another_target(named: str, target: ModelConfig) -> None:
+    """A copy or a fine-tune has another name too, so a name alone refuses nothing."""
+    if named and _short_name(named) not in _short_name(target.name):
+        logger.warning(
+            "The head was made for %s. It will guess well only if %s is close to that",
+            named,
+            target.name,
+        )
 
 
 def _describe_layers(name: str, folder: Path, layer: Settings, names: set[str]) -> ModelConfig:
