@@ -40,6 +40,7 @@ class Assistant(Head):
         table = config.lm_head if config.lm_head in checkpoint else config.embedding
         self._clustered: _ClusteredLogits | None = None
         if head.clusters:
+            self.skips_tokens = True
             self._clustered = _ClusteredLogits(head.clusters, parts, checkpoint.take(table))
             self._output = loader.backend.ops.pack_weight(
                 self._centroids(head.clusters, checkpoint)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
     from srt.models.config import ModelConfig
     from srt.models.decoder import Decoder
+    from srt.models.heads.correction_factors import CorrectionFactors
     from srt.models.interface import Batch, LayerCache, ModelOutput
     from srt.models.layer_loader import LayerLoader
 
@@ -36,11 +37,8 @@ class Head(ABC):
     # position of the target's last key, whatever their depth, and there is nothing to catch up.
     has_kv = True
     token_map: Tensor | None = None  # the target's id for each of the head's logits
-    # By depth, the last for all deeper ones: the factors on the target's logits and on the head's
-    # own for the token before the root, which are added to each draft's.
-    hindsight: Sequence[tuple[float, float]] = ()
-    recall: Tensor | None = None  # further factors for every depth: see `recall_terms`
-    rejection_share = 0.0  # of the correction that rejected drafts give
+    skips_tokens = False  # and gives them logits of -inf
+    correction: CorrectionFactors | None = None  # if it was trained with one
     focuses: Sequence[Focus] = ((),)  # few, since each has graphs of its own
 
     @abstractmethod

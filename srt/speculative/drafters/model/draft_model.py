@@ -7,6 +7,7 @@ the draft catch up at any later time: after a round, a cache hit or a spell with
 """
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from time import perf_counter
 from typing import NamedTuple
 
@@ -16,18 +17,28 @@ from torch import Tensor
 from srt.backends.layout import PADDING_SLOT
 from srt.managers.worker.requests import Job, take_spare_slots
 from srt.model_executor.batch import Segment, lay_out, with_states
+from srt.model_executor.readback import Readback
 from srt.model_executor.round_graphs import Example, RoundGraphs
 from srt.model_executor.runner import ModelRunner
 from srt.model_executor.staging import Array, Filled, indices, stage
-from srt.models.heads.base import Focus
+from srt.models.heads.base import Focus, Head
+from srt.models.heads.correction_factors import NO_FACTORS, SMALL_MODEL_FACTORS, CorrectionFactors
 from srt.models.interface import Model
 from srt.speculative.drafters.model.acceptance import AcceptanceModel
+from srt.speculative.drafters.model.correction_fit import CorrectionEvidence
 from srt.speculative.drafters.model.expansion_policy import ExpansionPolicy
 from srt.speculative.drafters.model.features import FeatureStore
 from srt.speculative.drafters.model.growth import DraftInputs, Extension, Growth, Levels
+from srt.speculative.drafters.model.logit_correction import LogitCorrection
 from srt.speculative.drafters.model.sampler import Noise
 from srt.speculative.drafters.model.sizes import DraftSize
 from srt.speculative.drafters.model.states import DraftStates, Span
+from srt.speculative.drafters.model.vocabulary import (
+    FirstTokens,
+    ForeignColumns,
+    ForeignJob,
+    ForeignVocabulary,
+)
 from srt.speculative.planner.cost import Pass
 from srt.speculative.rehearsal import even_shares, made_up_jobs, made_up_trees
 from srt.speculative.tree import HostTree, Tree, TreeArrays, TreeShape
@@ -45,19 +56,35 @@ class Expansion(NamedTuple):
 
 class DraftModel:
     def __init__(
-        self, runner: ModelRunner, features: FeatureStore | None, max_requests: int, vocab_size: int
+        self,
+        runner: ModelRunner,
+        features: FeatureStore | None,
+        max_requests: int,
+        vocab_size: int,
+        foreign: ForeignVocabulary | None = None,
     ) -> None:
         """`features` is for a runner whose model is a head. It has logits for `vocab_size` ids."""
         self.runner = runner
         self.device = runner.device
         self.passes: list[Pass] = []  # of this round so far
-        self._growth = Growth(runner, features, max_requests, vocab_size)
+        head = runner.model if isinstance(runner.model, Head) else None
+        self._foreign = ForeignColumns(self.device, foreign) if foreign else None
+        # A head reads the target's features, and may well need no correction.
+        self._prior = NO_FACTORS if head else SMALL_MODEL_FACTORS
+        width = vocab_size + max(sum(map(len, it)) for it in (head.focuses if head else [()]))
+        self._correction = LogitCorrection(
+            *(self.device, runner.ops, max_requests, width, self._prior),
+            has_gaps=bool(head and head.skips_tokens),
+            foreign=self._foreign,
+        )
+        noise_ids = self._foreign.target_ids if self._foreign else None
+        self._growth = Growth(runner, features, self._correction, noise_ids)
         self.has_kv = self._growth.has_kv
         self.graphs = self._new_graphs()
         self._vocab_size = vocab_size
         self._is_current = np.zeros(runner.num_slots + 1, bool)  # the slot's draft entry is final
         self._recurrent: DraftStates | None = None
-        self._first_position = head.first_position if (head := self._growth.head) else 0
+        self._first_position = head.first_position if head else 0
         self.reset()
 
     def replace_model(self, model: Model) -> None:
@@ -81,8 +108,16 @@ class DraftModel:
         self._is_current[:] = False
         if num_states := self.runner.states.num_states:
             self._recurrent = DraftStates(num_states)
-        for correction in self._growth.corrections:
-            correction.reset()
+        self._correction.reset()
+
+    @property
+    def learned(self) -> CorrectionEvidence:
+        """Of its logit correction, to be restored at another launch. It outlasts a `reset`."""
+        return self._correction.fit.evidence
+
+    def restore(self, evidence: CorrectionEvidence) -> None:
+        """Raises ValueError for numbers that `learned` cannot have given."""
+        self._correction.fit.restore(evidence)
 
     def capture(
         self,
@@ -100,15 +135,24 @@ class DraftModel:
 
     def begin(self, jobs: Sequence[Job]) -> None:
         """A round, in which these jobs' token slots come to hold other tokens."""
-        self._forget([slot for it in jobs for slot in it.token_slots])
+        self.forget([slot for it in jobs for slot in it.token_slots])
         self.passes.clear()
+
+    def forget(self, slots: list[int]) -> None:
+        self._is_current[slots] = False
+        if self._recurrent:
+            self._recurrent.forget(slots)
+
+    def inspect(self, readback: Readback, logits: Tensor) -> None:
+        """Given the target's logits, before the round's wait."""
+        self._correction.inspect(readback, logits)
 
     def observe(self, outcomes: Outcomes, logits: Tensor | None) -> None:
         """Call before any further pass. Without the round's `logits`, nothing is kept of them."""
         for job in outcomes:
-            self._forget(job.spare_slots[: job.num_taken])
-        for correction in self._growth.corrections if outcomes else ():
-            correction.observe(outcomes, logits)
+            self.forget(job.spare_slots[: job.num_taken])
+        if outcomes:
+            self._correction.observe(outcomes, logits)
 
     def first_missing(self, job: Job, limit: int) -> int:
         """The position, up to `limit`, from which the draft has to compute the trunk."""
@@ -127,7 +171,7 @@ class DraftModel:
             first = self.first_missing(job, end)
             for start in range(first, end - overlap, _CATCH_UP_ROWS - overlap):
                 stop = min(start + _CATCH_UP_ROWS, end)
-                extension, trunks = self._extension([(job, start, stop)], wants_logits=0)
+                extension, trunks = self._extension([(job, start, stop)])
                 self.passes.append(Pass(stop - start, len(trunks)))
                 self._growth.extend(*stage(self.device, (extension, trunks)), stop - start)
 
@@ -142,8 +186,12 @@ class DraftModel:
         merged with the `joined` trees, and cut to `shape.nodes`."""
         self.catch_up(jobs, leave=max(_CATCH_UP_ROWS // len(jobs), shape.steps + 1))
         count, head, joined = len(jobs), self._growth.head, joined or [HostTree.root()] * len(jobs)
-        ends = [(job, len(job.trunk)) for job in jobs]
-        spans = [(job, self.first_missing(job, end - self._root_rows), end) for job, end in ends]
+        is_calibrated = policy.probs is not None
+        firsts = [self._logit_positions(job, is_calibrated)[0] for job in jobs]
+        spans = [
+            (job, self.first_missing(job, first), len(job.trunk))
+            for job, first in zip(jobs, firsts, strict=True)
+        ]
         rows = [end - start for _, start, end in spans]
         texts = [job.request.token_ids for job in jobs]
         size = DraftSize(
@@ -153,7 +201,7 @@ class DraftModel:
             steps=shape.steps,
             topk=shape.topk,
             is_sampled=any(job.request.is_sampled for job in jobs),
-            is_calibrated=policy.probs is not None,
+            is_calibrated=is_calibrated,
             focus=head.focus_for(texts, is_coarse=bool(self.graphs.sizes)) if head else (),
         )
         inputs, trunks = self._inputs(size, spans, policy, joined)
@@ -171,18 +219,21 @@ class DraftModel:
     def focuses(self) -> Sequence[Focus]:
         return head.focuses if (head := self._growth.head) else [()]
 
-    @property
-    def _root_rows(self) -> int:
-        """Hindsight needs the logits of the token before the root too."""
-        return 2 if self._growth.hindsight else 1
+    def _constant_factors(self, is_calibrated: bool) -> CorrectionFactors | None:
+        """None where they are fitted. A fixed tree learns nothing, so its drafts are repeatable."""
+        stored = head.correction if (head := self._growth.head) else None
+        return stored or (None if is_calibrated else self._prior)
+
+    def _logit_positions(self, job: Job, is_calibrated: bool) -> list[int]:
+        """The root's. A correction also needs that of the row which predicted the last token."""
+        root = len(job.trunk) - 1
+        if self._constant_factors(is_calibrated) is NO_FACTORS:
+            return [root]
+        rows_back = job.own_row if isinstance(job, ForeignJob) else 1
+        return [max(root - rows_back, self._first_position), root]
 
     def _new_graphs(self) -> RoundGraphs[DraftSize, DraftInputs]:
         return RoundGraphs("drafting", self._growth.grow, self.device, self.runner.backend)
-
-    def _forget(self, slots: list[int]) -> None:
-        self._is_current[slots] = False
-        if self._recurrent:
-            self._recurrent.forget(slots)
 
     def _inputs(
         self,
@@ -191,33 +242,45 @@ class DraftModel:
         policy: ExpansionPolicy,
         joined: Sequence[HostTree],
     ) -> tuple[DraftInputs, np.ndarray]:
-        jobs, growth = [job for job, _, _ in spans], self._growth
-        roots, trunks = self._extension(spans, self._root_rows)
+        jobs, head = [job for job, _, _ in spans], self._growth.head
+        positions = [self._logit_positions(job, size.is_calibrated) for job in jobs]
+        roots, trunks = self._extension(spans, positions)
+        correction = None
+        if (factors := self._constant_factors(size.is_calibrated)) is not NO_FACTORS:
+            if head:
+                head.focus(size.focus)
+            token_map = head.token_map if head else None
+            correction = self._correction.prepare(jobs, size.nodes, token_map, factors)
         inputs = DraftInputs(
             roots,
             self._levels(jobs, size),
             policy,
             Noise.of(jobs, size.steps) if size.is_sampled else None,
             TreeArrays.of(joined),
-            growth.hindsight.prepare(jobs) if growth.hindsight else None,
-            growth.rejections.prepare(jobs, size.nodes) if growth.rejections else None,
+            correction,
+            FirstTokens.of(jobs) if self._foreign else None,
         )
         return inputs, trunks
 
-    def _extension(self, spans: Sequence[Span], wants_logits: int) -> tuple[Extension, Array]:
+    def _extension(
+        self, spans: Sequence[Span], logit_positions: Sequence[list[int]] = ()
+    ) -> tuple[Extension, Array]:
         """The pass that computes the final entries of positions start to end of each job."""
-        segments, earlier_slots = [], []
-        for job, start, end in spans:
+        segments, earlier_slots, output_rows, first_row = [], [], [], 0
+        for (job, start, end), wanted in zip_longest(spans, logit_positions, fillvalue=()):
             token_ids = job.request.token_ids[start:end]
             trunk = job.trunk[self._first_position : end] if self.has_kv else job.trunk[: end - 1]
-            segments.append(Segment(trunk, token_ids, wants_logits))
-            earlier_slots.append(np.append(PADDING_SLOT, job.trunk)[start:end])
+            segments.append(Segment(trunk, token_ids))
+            earlier_slots.append(_feature_slots(job)[start:end])
+            output_rows += [first_row + position - start for position in wanted]
+            first_row += end - start
             self._is_current[job.trunk[start:end]] = True
         if self._recurrent:
             segments = with_states(segments, self._recurrent.extend(spans))
         rows, trunks, _ = lay_out(segments)
         # The target may have ids that the draft lacks. Any stand-in will do for a guess.
         rows.token_ids.clip(max=self.runner.config.vocab_size - 1, out=rows.token_ids)
+        rows = rows._replace(output_rows=indices(output_rows))
         return Extension(rows, indices(np.concatenate(earlier_slots))), trunks
 
     def _levels(self, jobs: Sequence[Job], size: DraftSize) -> Levels:
@@ -255,4 +318,13 @@ class DraftModel:
             policy = ExpansionPolicy.calibrated([AcceptanceModel()] * count)
         joined = made_up_trees(count, size.joined_nodes, self._vocab_size)
         spans = [(job, first, len(job.trunk)) for job in jobs]
-        return Example(*self._inputs(size, spans, policy, joined))
+        inputs, trunks = self._inputs(size, spans, policy, joined)
+        if inputs.correction and self._constant_factors(size.is_calibrated) is None:
+            inputs = inputs._replace(correction=inputs.correction._replace(is_sample=True))
+        return Example(inputs, trunks)
+
+
+def _feature_slots(job: Job) -> np.ndarray:
+    if isinstance(job, ForeignJob) and job.feature_slots is not None:
+        return job.feature_slots
+    return np.append(PADDING_SLOT, job.trunk)

@@ -3,7 +3,6 @@
 On a GPU that is one graph, so all that differs from round to round comes in as tensors.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,10 +19,10 @@ from srt.models.interface import Batch, ModelOutput
 from srt.speculative.drafters.model.acceptance import SCORE_BOUNDS
 from srt.speculative.drafters.model.expansion_policy import ExpansionPolicy
 from srt.speculative.drafters.model.features import FeatureStore
-from srt.speculative.drafters.model.logit_correction import LogitCorrection
-from srt.speculative.drafters.model.rejections import RejectionCorrection
+from srt.speculative.drafters.model.logit_correction import CorrectionInputs, LogitCorrection
 from srt.speculative.drafters.model.sampler import DraftSampler, Noise
 from srt.speculative.drafters.model.sizes import DraftSize
+from srt.speculative.drafters.model.vocabulary import FirstTokens
 from srt.speculative.merge import merge
 from srt.speculative.origin import Origin
 from srt.speculative.tree import Tree, TreeArrays
@@ -52,8 +51,8 @@ class DraftInputs(NamedTuple):
     policy: ExpansionPolicy
     noise: Noise | None
     joined: TreeArrays
-    hindsight: Array | None  # from each correction's `prepare`
-    rejections: tuple[Array, Array] | None
+    correction: CorrectionInputs | None
+    first_tokens: FirstTokens | None
 
 
 class _Level(NamedTuple):
@@ -68,16 +67,15 @@ class _Level(NamedTuple):
 
 class Growth:
     def __init__(
-        self, runner: ModelRunner, features: FeatureStore | None, max_requests: int, vocab_size: int
+        self,
+        runner: ModelRunner,
+        features: FeatureStore | None,
+        correction: LogitCorrection,
+        noise_ids: Tensor | None,
     ) -> None:
         self._runner, self._features = runner, features
+        self._correction, self._noise_ids = correction, noise_ids
         self._bounds = runner.device.upload(SCORE_BOUNDS.astype(np.float32))
-        self.hindsight: LogitCorrection | None = None
-        self.rejections: RejectionCorrection | None = None
-        if (head := self.head) and head.hindsight:
-            self.hindsight = LogitCorrection(runner.device, max_requests, vocab_size)
-        if head and head.hindsight and head.rejection_share:
-            self.rejections = RejectionCorrection(runner, max_requests, vocab_size)
 
     @property
     def head(self) -> Head | None:
@@ -86,10 +84,6 @@ class Growth:
     @property
     def has_kv(self) -> bool:
         return self.head is None or self.head.has_kv
-
-    @property
-    def corrections(self) -> list[LogitCorrection | RejectionCorrection]:
-        return [it for it in (self.hindsight, self.rejections) if it]
 
     def extend(self, given: Extension, trunks: Tensor, max_rows: int) -> tuple[Batch, ModelOutput]:
         batch = assemble(given.rows, trunks, max_rows)
@@ -116,17 +110,22 @@ class Growth:
             head.focus(size.focus)
         roots, output = self.extend(inputs.roots, trunks, size.rows_a_request)
         by_request = self._logits(roots, output).unflatten(0, (count, -1))
-        correct = self._corrector(inputs, by_request[:, 0])
-        sampler = DraftSampler(self._runner.ops, head.token_map if head else None, inputs.noise)
+        correction = None
+        if inputs.correction:
+            correction = self._correction.begin(inputs.correction, by_request[:, 0])
+        token_map = head.token_map if head else None
+        sampler = DraftSampler(self._runner.ops, token_map, inputs.noise, self._noise_ids)
 
         # The leaves whose children `logits` describes, each [requests, leaves] like their `rows`.
         batch, logits, rows = roots, by_request[:, -1], roots.output_rows.view(count, -1)[:, -1:]
         leaves, leaf_probs = trunks.new_zeros(count, 1), self._bounds.new_ones(count, 1)
         paths = trunks.new_zeros(count, 1, max(size.steps - 1, 1))
         levels, first_column = [_Level(leaves, leaves, leaves, leaves, leaf_probs)], 1
+        if inputs.first_tokens:
+            logits = inputs.first_tokens.restrict(logits)
         for depth in range(1, size.steps + 1):
-            if correct:
-                logits = correct(logits, batch.token_ids[rows], depth)
+            if correction:
+                logits = correction.apply(logits, batch.token_ids[rows], depth)
             scores, token_ids = (it.view(count, -1) for it in sampler.best(logits, topk, depth))
             bands = torch.bucketize(scores.nan_to_num_(0), self._bounds)
             probs = scores if policy.probs is None else policy.probs.gather(1, bands)
@@ -148,6 +147,8 @@ class Growth:
                 batch = replace(batch, features=carried)
             output = self._runner.forward(batch)
             logits, rows = self._logits(batch, output), batch.output_rows.view(count, -1)
+        if correction:
+            correction.finish()
         return levels
 
     def _level(
@@ -180,25 +181,3 @@ class Growth:
 
     def _logits(self, batch: Batch, output: ModelOutput) -> Tensor:
         return head.logits(batch, output) if (head := self.head) else output.logits
-
-    def _corrector(
-        self, inputs: DraftInputs, own_logits: Tensor
-    ) -> Callable[[Tensor, Tensor, int], Tensor] | None:
-        """What corrects the round's logits by what the target has said in earlier rounds."""
-        head, rejections = self.head, self.rejections
-        if not (head and self.hindsight and inputs.hindsight is not None):
-            return None
-        correction = self.hindsight.begin(head, inputs.hindsight, own_logits)
-        rejected = None
-        if rejections and inputs.rejections:
-            rejected = rejections.begin(head.rejection_share, *inputs.rejections)
-
-        def correct(logits: Tensor, leaf_ids: Tensor, depth: int) -> Tensor:
-            corrected = correction.apply(logits, depth)
-            if rejections and rejected:
-                if depth > 1:  # a root is never rejected
-                    rejections.note(logits, leaf_ids, depth - 1)
-                rejected.correct(corrected, leaf_ids)
-            return corrected
-
-        return correct

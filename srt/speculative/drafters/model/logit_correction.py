@@ -1,8 +1,7 @@
-"""Corrects a draft by how it differed from the target at the last token, and in earlier rounds.
+"""Corrects any model drafter's logits by what the target has said earlier in the answer.
 
-What the target rated higher than the draft did tends to come up in the next few tokens, even when
-neither chose it. That is a fact about single tokens, and it does not survive a projection into a
-small model's stream, so it is added to the logits.
+There are two sources, `Hindsight` and `Rejections`, and a few factors on them. A graft has stored
+its own. Other drafters start from a prior, and go on to fit theirs under a planned tree.
 """
 
 from collections.abc import Sequence
@@ -12,91 +11,123 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from srt.backends.reference import Ops
 from srt.managers.worker.requests import Job
 from srt.model_executor.device import Device
-from srt.model_executor.staging import indices
-from srt.models.heads.base import Head
-from srt.speculative.drafters.model.memory import NOTHING, Rows
+from srt.model_executor.readback import Readback
+from srt.model_executor.staging import Array
+from srt.models.heads.correction_factors import HINDSIGHT_DEPTHS, CorrectionFactors
+from srt.speculative.drafters.model.correction_fit import CorrectionFit
+from srt.speculative.drafters.model.correction_samples import ANY_TOKEN, Leaves, SampleTable
+from srt.speculative.drafters.model.hindsight import Hindsight
+from srt.speculative.drafters.model.rejections import Rejections
+from srt.speculative.drafters.model.vocabulary import Columns, ForeignColumns
 from srt.speculative.verifier import Outcomes
 
-FADING = 0.8  # of remembered probabilities, in a round
-_HIGH_FLOOR, _LOW_FLOOR = 1e-2, 1e-4  # a probability far below a floor counts as none
-_RECALLED_AT_ONCE = 8  # requests, each with ten rows of logits. On a CPU, one stays in the cache
 
-
-def recall_terms(logits: Tensor, probs: Tensor, remembered: Tensor) -> Tensor:
-    """What a head's `recall` weighs: [..., 5, 2, tokens], from three times [..., 2, tokens].
-
-    Each pair is the target's and the draft's. `logits` and `probs` are for the last token, and
-    `remembered` is the fading sum of such probs over the answer's rounds.
-    """
-    floored = [it + floor for it in (probs, remembered) for floor in (_HIGH_FLOOR, _LOW_FLOOR)]
-    return torch.stack([logits, *(it.log_() for it in floored)], -3)
-
-
-class Correction(NamedTuple):
-    """Of one round. Tensors are [requests, 1, vocabulary]."""
-
-    factors: Sequence[tuple[float, float]]
-    target: Tensor
-    own: Tensor
-    recalled: Tensor | None
-
-    def apply(self, logits: Tensor, depth: int) -> Tensor:
-        """logits: [requests * leaves, vocabulary], for nodes at `depth`, from 1."""
-        target_factor, own_factor = self.factors[min(depth, len(self.factors)) - 1]
-        change = torch.add(self.target * target_factor, self.own, alpha=own_factor)
-        if self.recalled is not None:
-            change += self.recalled
-        return (logits.unflatten(0, (len(change), -1)) + change).flatten(0, 1)
+class CorrectionInputs(NamedTuple):
+    factors: Array  # as `CorrectionFactors.flat` gives them
+    hindsight: Array  # from each source's `prepare`
+    rejections: tuple[Array, Array]
+    is_sample: bool  # for the fit. A graph that fits writes one in every round
 
 
 class LogitCorrection:
-    def __init__(self, device: Device, max_requests: int, vocab_size: int) -> None:
-        self._device = device
-        # The target's, that each request's last token was drawn from; and see `recall_terms`.
-        self._last_logits = device.zeros((1 + max_requests, vocab_size), torch.float32)
-        self._remembered = device.zeros((1 + max_requests, 2, vocab_size), torch.float32)
+    """A round calls `prepare`, then `begin` on the device, and at last `inspect` and `observe`."""
+
+    def __init__(
+        self,
+        device: Device,
+        ops: Ops,
+        max_requests: int,
+        max_width: int,
+        prior: CorrectionFactors,
+        has_gaps: bool = False,
+        foreign: ForeignColumns | None = None,
+    ) -> None:
+        """has_gaps: the draft's logits may hold -inf"""
+        self.fit = CorrectionFit(prior)
+        self.hindsight = Hindsight(device, max_requests, max_width, has_gaps or bool(foreign))
+        self.rejections = Rejections(device, ops, max_requests, max_width)
+        self.samples = SampleTable(device, ops, max_width)
+        self._usual_columns = foreign or Columns(max_width)
         self.reset()
 
-    def reset(self) -> None:
-        self._last_rows, self._remembered_rows = Rows(), Rows()
+    def reset(self, token_map: Tensor | None = None) -> None:
+        """Forgets all but its fit."""
+        usual = self._usual_columns
+        self._columns = usual if token_map is None else Columns(usual.width, token_map)
+        self.hindsight.reset()
+        self.rejections.reset()
+        self.samples.expect((), 0)
 
-    def prepare(self, jobs: Sequence[Job]) -> np.ndarray:
-        """For `begin`, which has to follow."""
-        rows = np.stack([self._last_rows.of(jobs), self._remembered_rows.of(jobs)])
-        self._remembered_rows.give_to(jobs)
-        return rows
+    def prepare(
+        self,
+        jobs: Sequence[Job],
+        nodes: int,
+        token_map: Tensor | None = None,
+        factors: CorrectionFactors | None = None,
+    ) -> CorrectionInputs:
+        """For trees of up to `nodes`. Without `factors`, it takes the fitted ones and learns."""
+        if token_map is not self._columns.token_map:  # what it has kept is for other columns
+            self.reset(token_map)
+        is_sample = factors is None and self.fit.wants_samples()
+        self.samples.expect(jobs if is_sample else (), nodes)
+        flat = np.array(factors.flat() if factors else self.fit.factors, np.float32)
+        rows, rejected = self.hindsight.prepare(jobs), self.rejections.prepare(jobs, nodes)
+        return CorrectionInputs(flat, rows, rejected, is_sample)
 
-    def begin(self, head: Head, rows: Tensor, own_logits: Tensor) -> Correction:
-        """own_logits: [requests, vocabulary], the draft's for the token that is now the root."""
-        last_rows, remembered_rows = rows
-        # The target's are missing after a retraction, or a spell without drafts.
-        own = own_logits.float().where(last_rows[:, None] != NOTHING, 0)
-        pairs = torch.stack([self._last_logits.index_select(0, last_rows), own], 1)
-        recalled = None
-        if head.recall is not None:
-            recalled = self._recall(head.recall, pairs, remembered_rows)[:, None]
-        return Correction(head.hindsight, pairs[:, :1], pairs[:, 1:], recalled)
+    def begin(self, inputs: CorrectionInputs, own_logits: Tensor) -> "RoundCorrection":
+        """own_logits: [requests, vocabulary], the draft's for the token that is now the root, or
+        zeros from a drafter that has none."""
+        return RoundCorrection(self, inputs, own_logits)
+
+    def inspect(self, readback: Readback, logits: Tensor) -> None:
+        self.samples.inspect(readback, logits, self._columns)
 
     def observe(self, outcomes: Outcomes, logits: Tensor | None) -> None:
-        """logits: the round's, or None to keep none"""
-        drawn = {job: it for job, it in outcomes.items() if it.logits is not None}
-        if logits is None or not drawn:
-            self._last_rows.give_to(())
-            return
-        rows = indices([it.first_row + (it.path[-1] if it.path else 0) for it in drawn.values()])
-        kept = self._last_logits[1 : 1 + len(rows)]
-        torch.index_select(logits[:, : kept.shape[1]], 0, self._device.upload(rows), out=kept)
-        self._last_rows.give_to([*drawn])
+        """logits: the round's, or None to keep nothing of them"""
+        if samples := self.samples.take(outcomes, self._columns):
+            self.fit.learn(samples)
+        self.hindsight.observe(outcomes, logits, self._columns)
+        self.rejections.observe(outcomes, logits, self._columns)
 
-    def _recall(self, recall: Tensor, pairs: Tensor, rows: Tensor) -> Tensor:
-        """[requests, vocabulary]"""
-        probs, earlier = pairs.softmax(2), self._remembered.index_select(0, rows)
-        remembered = torch.add(
-            probs, earlier, alpha=FADING, out=self._remembered[1 : 1 + len(rows)]
-        )
-        at_once = 1 if self._device.shares_memory else _RECALLED_AT_ONCE
-        parts = zip(*(it.split(at_once) for it in (pairs, probs, remembered)), strict=True)
-        by_part = (recall_terms(*part).flatten(1, 2) for part in parts)
-        return torch.stack([recall.flatten() @ own for terms in by_part for own in terms])
+
+class RoundCorrection:
+    """The device's part: `apply` at each depth in turn, then `finish`."""
+
+    def __init__(self, owner: LogitCorrection, inputs: CorrectionInputs, own: Tensor) -> None:
+        self._owner, self._is_sample = owner, inputs.is_sample
+        pairs, self._share = inputs.factors[:-1].view(-1, 2), inputs.factors[-1]
+        self._by_depth = pairs[:HINDSIGHT_DEPTHS]
+        self._past = owner.hindsight.begin(inputs.hindsight, own)
+        self._recalled = owner.hindsight.recall(self._past, pairs[HINDSIGHT_DEPTHS:])
+        self._rejected = owner.rejections.begin(*inputs.rejections)
+        self._levels: list[Leaves] = []
+
+    def apply(self, logits: Tensor, leaf_ids: Tensor | None, depth: int) -> Tensor:
+        """logits: [requests * leaves, vocabulary], for nodes at `depth`, from 1
+        leaf_ids: [requests, leaves], their parents' tokens, or None if it does not depend on them
+        """
+        requests, rejections = len(self._recalled), self._owner.rejections
+        on_target, on_own = self._by_depth[min(depth, HINDSIGHT_DEPTHS) - 1]
+        target, own = self._past.logits.unbind(1)
+        change = (target * on_target).addcmul_(own, on_own).add_(self._recalled)
+        corrected = (logits.unflatten(0, (requests, -1)) + change[:, None]).flatten(0, 1)
+        is_noted = leaf_ids is not None and depth > 1  # a root is never rejected
+        if leaf_ids is None:
+            leaf_ids = torch.full((requests, 1), ANY_TOKEN, device=logits.device)
+        else:
+            self._rejected.correct(corrected, leaf_ids, self._share)
+        if is_noted or self._is_sample:
+            followers, probs = rejections.followers(logits, requests)
+            if is_noted:
+                rejections.note(leaf_ids, depth - 1, followers, probs)
+            if self._is_sample:
+                depths = torch.full_like(leaf_ids, depth)
+                self._levels.append(Leaves(leaf_ids, depths, followers, probs))
+        return corrected
+
+    def finish(self) -> None:
+        if self._levels:
+            self._owner.samples.write(self._levels, self._past, self._rejected)

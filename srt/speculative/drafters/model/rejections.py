@@ -12,12 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from srt.backends.reference import Ops
 from srt.managers.worker.requests import Job, Request
-from srt.model_executor.runner import ModelRunner
+from srt.model_executor.device import Device
 from srt.speculative.drafters.model.memory import Rows
+from srt.speculative.drafters.model.vocabulary import NO_COUNTERPART, Columns
 from srt.speculative.verifier import Outcomes
 
-_FOLLOWERS = 8  # of each node, by either model; more gain nothing
+FOLLOWERS = 8  # of each node, by either model; more gain nothing
 _FLOOR = 1e-2  # a probability far below it counts as none
 _MAX_NODES = 64  # of a tree's rejected nodes, and of its expanded ones: the first so many count
 
@@ -29,27 +31,35 @@ class Rejected(NamedTuple):
     followers: Tensor  # [requests, nodes, followers]
     changes: Tensor  # to the logits of the followers
 
-    def correct(self, logits: Tensor, leaf_ids: Tensor) -> None:
-        """In place: each leaf gets the mean change of the rejected nodes with its token."""
-        is_same = leaf_ids[:, :, None] == self.token_ids[:, None]  # [requests, leaves, nodes]
-        weights = is_same / is_same.sum(2, keepdim=True).clamp_(min=1)
-        added = (weights[:, :, :, None] * self.changes[:, None]).flatten(2).to(logits.dtype)
+    def correct(self, logits: Tensor, leaf_ids: Tensor, share: Tensor) -> None:
+        """In place, for leaves [requests, leaves]."""
+        added = (self._changes_for(leaf_ids) * share).to(logits.dtype)
         columns = self.followers.flatten(1)[:, None].expand_as(added)
         logits.unflatten(0, leaf_ids.shape).scatter_add_(2, columns, added)
 
+    def changes_at(self, leaf_ids: Tensor, columns: Tensor) -> Tensor:
+        """What a whole share would add in these columns [requests, leaves, any]."""
+        is_there = columns[:, :, :, None] == self.followers.flatten(1)[:, None, None]
+        return (is_there * self._changes_for(leaf_ids)[:, :, None]).sum(3)
 
-class RejectionCorrection:
+    def _changes_for(self, leaf_ids: Tensor) -> Tensor:
+        """[requests, leaves, nodes * followers]: the mean over the nodes with a leaf's token."""
+        is_same = leaf_ids[:, :, None] == self.token_ids[:, None]  # [requests, leaves, nodes]
+        weights = is_same / is_same.sum(2, keepdim=True).clamp_(min=1)
+        return (weights[:, :, :, None] * self.changes[:, None]).flatten(2)
+
+
+class Rejections:
     """A round uses what the last one left, and leaves its own."""
 
-    def __init__(self, draft: ModelRunner, max_requests: int, vocab_size: int) -> None:
-        self._ops, self._vocab_size = draft.ops, vocab_size
-        self._count, zeros = min(_FOLLOWERS, vocab_size), draft.device.zeros
+    def __init__(self, device: Device, ops: Ops, max_requests: int, max_width: int) -> None:
+        self._ops, self._count, zeros = ops, min(FOLLOWERS, max_width), device.zeros
         # The draft's, of the leaves that it expanded: a token and a depth, and the followers.
         shape = (1 + max_requests, _MAX_NODES)
         self._leaves = zeros((*shape, 2), torch.int64)
         self._own_ids = zeros((*shape, self._count), torch.int64)
         self._own_probs = zeros((*shape, self._count), torch.float32)
-        # The target's, by row of its pass.
+        # The target's, by row of its pass, in the draft's columns.
         self._target_ids = zeros((max_requests * _MAX_NODES, self._count), torch.int64)
         self._target_probs = zeros((max_requests * _MAX_NODES, self._count), torch.float32)
         self.reset()
@@ -69,10 +79,10 @@ class RejectionCorrection:
         self._leaf_rows.give_to(jobs)
         return rejected, rows
 
-    def begin(self, share: float, rejected: Tensor, rows: Tensor) -> Rejected:
+    def begin(self, rejected: Tensor, rows: Tensor) -> Rejected:
         token_ids, depths, at = rejected.unbind(2)  # depth 0 is no node
         target_ids, target_lifts = self._target_ids[at], _lifts(self._target_probs[at])
-        target_lifts *= target_ids < self._vocab_size
+        target_lifts *= target_ids != NO_COUNTERPART
         # The draft has an opinion only of the nodes that it expanded.
         is_same = (rejected[:, :, None, :2] == self._leaves[rows, None]).all(3)
         was_expanded, leaf = is_same.float().max(2)
@@ -81,23 +91,26 @@ class RejectionCorrection:
         self._leaves[1 : 1 + len(rows)].zero_()
         return Rejected(
             token_ids.where(depths > 0, -1),
-            torch.cat([target_ids.clamp_(max=self._vocab_size - 1), self._own_ids[own]], 2),
-            share * torch.cat([target_lifts, own_changes], 2),
+            torch.cat([target_ids.clamp_(min=0), self._own_ids[own]], 2),
+            torch.cat([target_lifts, own_changes], 2),
         )
 
-    def note(self, logits: Tensor, leaf_ids: Tensor, depth: int) -> None:
-        """The draft's own logits [requests * leaves, vocabulary], for leaves at `depth`, from 1."""
+    def followers(self, logits: Tensor, requests: int) -> tuple[Tensor, Tensor]:
+        """Columns and probabilities, [requests, leaves, followers], from the draft's own logits."""
+        probs, columns = self._ops.top_tokens(logits, self._count, 1)
+        return columns.view(requests, -1, self._count), probs.view(requests, -1, self._count)
+
+    def note(self, leaf_ids: Tensor, depth: int, followers: Tensor, probs: Tensor) -> None:
+        """For leaves [requests, leaves] at `depth`, from 1."""
         requests, leaves = leaf_ids.shape
         if depth * leaves > _MAX_NODES:
             return
         own = slice(1, 1 + requests), slice((depth - 1) * leaves, depth * leaves)
-        probs, token_ids = self._ops.top_tokens(logits, self._count, 1)
-        self._own_probs[own] = probs.view(requests, leaves, -1)
-        self._own_ids[own] = token_ids.view(requests, leaves, -1)
+        self._own_ids[own], self._own_probs[own] = followers, probs
         self._leaves[*own, 0] = leaf_ids
         self._leaves[*own, 1].fill_(depth)
 
-    def observe(self, outcomes: Outcomes, logits: Tensor | None) -> None:
+    def observe(self, outcomes: Outcomes, logits: Tensor | None, columns: Columns) -> None:
         """logits: the round's"""
         drafted, self._drafted, end = self._drafted, (), 0
         self._rejected.clear()
@@ -106,12 +119,14 @@ class RejectionCorrection:
             nodes = [node for node in range(1, len(tree)) if node not in outcome.path]
             if nodes and outcome.first_row + len(tree) <= len(self._target_ids):
                 end = max(end, outcome.first_row + len(tree))
+                own_ids = columns.input_ids(tree.token_ids)
                 self._rejected[job.request] = [
-                    (tree.token_ids[it], tree.depths[it], outcome.first_row + it) for it in nodes
+                    (own_ids[it], tree.depths[it], outcome.first_row + it) for it in nodes
                 ]
         if end and logits is not None:
             probs, token_ids = self._ops.top_tokens(logits[:end], self._count, 1)
-            self._target_probs[:end], self._target_ids[:end] = probs, token_ids
+            self._target_probs[:end] = probs
+            self._target_ids[:end] = columns.find(token_ids, logits.shape[1])
 
 
 def _lifts(probs: Tensor) -> Tensor:

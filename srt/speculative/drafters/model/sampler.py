@@ -38,21 +38,35 @@ class Noise(NamedTuple):
 
 
 class DraftSampler:
-    def __init__(self, ops: Ops, token_map: Tensor | None, noise: Noise | None) -> None:
-        """noise: staged, or None if all requests are greedy"""
-        self._ops, self._token_map = ops, token_map
+    def __init__(
+        self,
+        ops: Ops,
+        token_map: Tensor | None,
+        noise: Noise | None,
+        noise_ids: Tensor | None = None,
+    ) -> None:
+        """noise: staged, or None if all requests are greedy
+        noise_ids: with another tokenizer, the target's id for each of the draft's, or -1
+        """
+        self._ops, self._token_map, self._noise_ids = ops, token_map, noise_ids
         self._temperatures: Tensor | None = noise.temperatures if noise else None
         if noise:
             self._keys = noise_keys(noise.seeds, noise.indices)  # [2, requests, steps]
 
     def best(self, logits: Tensor, topk: int, depth: int) -> tuple[Tensor, Tensor]:
-        """Scores and the target's ids, [rows, topk], from [requests * leaves, vocabulary]."""
+        """Scores and token ids, [rows, topk], from [requests * leaves, vocabulary]."""
         if self._temperatures is None:
             return self._likeliest(logits, topk)
         probs, token_ids = self._likeliest(logits, max(min(_NOISY_TOKENS, logits.shape[1]), topk))
         keys = self._keys[:, :, depth - 1, None]
         by_request = token_ids.view(len(self._temperatures), -1)
-        noise = gumbel_noise_of(keys, by_request) * self._temperatures[:, None]
+        if self._noise_ids is None:
+            noise = gumbel_noise_of(keys, by_request)
+        else:
+            target_ids = self._noise_ids[by_request]
+            noise = gumbel_noise_of(keys, target_ids.clamp(min=0))
+            noise = noise.where(target_ids >= 0, np.euler_gamma)  # its mean
+        noise = noise * self._temperatures[:, None]
         # (logits + temperature * noise) / SCORE_TEMPERATURE, but for a constant
         noisy = (probs + 1e-38).log() + noise.view_as(probs) / SCORE_TEMPERATURE
         scores, best = noisy.softmax(1).topk(topk)

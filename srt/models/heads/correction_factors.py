@@ -1,0 +1,31 @@
+"""How much of what the target has said is added to a draft's logits. See `LogitCorrection`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+HINDSIGHT_DEPTHS, RECALL_TERMS = 4, 5
+Pair = Sequence[float]  # for the target's term and for the draft's own
+
+
+class CorrectionFactors(NamedTuple):
+    hindsight: Sequence[Pair]  # on the last token's logits, by depth; the last for all deeper ones
+    recall: Sequence[Pair]  # on `recall_terms`, at every depth
+    rejection_share: float
+
+    @classmethod
+    def of_differences(
+        cls, hindsight: Sequence[float], recall: Sequence[float], rejection_share: float
+    ) -> Self:
+        """These change nothing in a draft that agrees with the target."""
+        return cls([(it, -it) for it in hindsight], [(it, -it) for it in recall], rejection_share)
+
+    def flat(self) -> list[float]:
+        pairs = (*self.hindsight, *self.recall)
+        return [*(factor for pair in pairs for factor in pair), self.rejection_share]
+
+
+NO_FACTORS = CorrectionFactors.of_differences([0] * HINDSIGHT_DEPTHS, [0] * RECALL_TERMS, 0)
+# For a model that sees nothing of the target but its tokens.
+SMALL_MODEL_FACTORS = CorrectionFactors.of_differences(
+    (0.19, 0.09, 0.06, 0.04), (0, 0.05, 0.04, -0.04, 0.12), 0.5
+)

@@ -1,0 +1,107 @@
+"""Takes what a correction's fit needs of a round to the host, within the round's one wait."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from srt.backends.reference import Ops
+from srt.managers.worker.requests import Job
+from srt.model_executor.device import Device
+from srt.model_executor.readback import Readback
+from srt.models.heads.correction_factors import RECALL_TERMS
+from srt.speculative.drafters.model.correction_fit import Samples
+from srt.speculative.drafters.model.hindsight import Past, recall_terms
+from srt.speculative.drafters.model.rejections import FOLLOWERS, Rejected
+from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
+from srt.speculative.drafters.model.vocabulary import Columns
+from srt.speculative.verifier import Outcomes
+
+ANY_TOKEN = -2  # of a leaf that stands for all nodes at its depth
+_MAX_REQUESTS, _MAX_LEAVES = 2, 24  # the first so many count
+_FIELDS = 5 + 2 * RECALL_TERMS  # of a candidate: see `write`
+_MIN_PROB = 1e-20  # a less likely candidate was ruled out
+
+
+class Leaves(NamedTuple):
+    """Nodes that the draft expanded, with its own likeliest followers."""
+
+    token_ids: Tensor  # [requests, leaves], like the next
+    depths: Tensor  # of the followers
+    followers: Tensor  # [requests, leaves, followers], like the next
+    probs: Tensor
+
+
+class SampleTable:
+    def __init__(self, device: Device, ops: Ops, max_width: int) -> None:
+        self._ops, self._count = ops, min(FOLLOWERS, max_width)
+        self._table = device.zeros(
+            (_MAX_REQUESTS, _MAX_LEAVES, self._count, _FIELDS), torch.float32
+        )
+        self.expect((), 0)
+
+    def expect(self, jobs: Sequence[Job], nodes: int) -> None:
+        """These jobs are about to be drafted for, with up to so many nodes each."""
+        self._jobs, self._nodes = jobs[:_MAX_REQUESTS], nodes
+        self._copies: tuple[Callable[[], np.ndarray], ...] = ()
+
+    def write(self, levels: Sequence[Leaves], past: Past, rejected: Rejected) -> None:
+        """On the device, when the trees are grown."""
+        joined = (torch.cat(it, 1)[:_MAX_REQUESTS, :_MAX_LEAVES] for it in zip(*levels, strict=True))
+        token_ids, depths, followers, probs = joined
+        requests, leaves = token_ids.shape
+        columns = followers.flatten(1)[:, None].expand(-1, 2, -1)
+        terms = recall_terms(*(it[:requests].gather(2, columns) for it in past))
+        changes = Rejected(*(it[:requests] for it in rejected)).changes_at(token_ids, followers)
+        fields = (token_ids[:, :, None], depths[:, :, None], followers, probs, changes)
+        table = self._table.zero_()[:requests, :leaves]
+        table[..., :5] = torch.stack([it.float().expand_as(probs) for it in fields], 3)
+        table[..., 5:] = terms.flatten(1, 2).mT.unflatten(1, (leaves, -1))
+
+    def inspect(self, readback: Readback, logits: Tensor, columns: Columns) -> None:
+        """logits: the target's, where the jobs' trees come first"""
+        if self._jobs:
+            own = logits[: len(self._jobs) * self._nodes]
+            probs, token_ids = self._ops.top_tokens(own, self._count, SCORE_TEMPERATURE)
+            self._copies = (
+                _add_floats(readback, self._table[: len(self._jobs)]),
+                _add_floats(readback, probs),
+                readback.add(columns.find(token_ids, logits.shape[1])),
+            )
+
+    def take(self, outcomes: Outcomes, columns: Columns) -> Samples | None:
+        """Of the nodes that both the draft expanded and the target reached."""
+        jobs, copies = self._jobs, self._copies
+        self.expect((), 0)
+        if not copies:
+            return None
+        tables, target_probs, target_ids = (copy() for copy in copies)
+        found, rows = [], []
+        for job, table in zip(jobs, tables, strict=True):
+            if (outcome := outcomes.get(job)) is None or outcome.logits is None:
+                continue
+            token_ids, depths = table[:, 0, :2].T
+            path = columns.input_ids([outcome.tree.token_ids[node] for node in outcome.path])
+            for depth, node in enumerate([0, *outcome.path]):
+                is_it = depths == depth + 1
+                if depth:
+                    is_it &= (token_ids == path[depth - 1]) | (token_ids == ANY_TOKEN)
+                if is_it.sum() == 1 and outcome.first_row + node < len(target_ids):
+                    found.append(table[is_it.argmax()])
+                    rows.append(outcome.first_row + node)
+        if not found:
+            return None
+        fields = np.stack(found).astype(float)
+        _, depths, followers, probs, changes = np.moveaxis(fields[:, :, :5], 2, 0)
+        is_same = followers[:, :, None] == target_ids[rows, None]
+        wanted = (is_same * target_probs[rows, None]).sum(2) * (probs > _MIN_PROB)
+        logits = np.log(probs.clip(min=_MIN_PROB))
+        return Samples(depths[:, 0].astype(int) - 1, logits, fields[:, :, 5:], changes, wanted)
+
+
+def _add_floats(readback: Readback, tensor: Tensor) -> Callable[[], np.ndarray]:
+    """A readback takes only int64, so their bits travel as such."""
+    copy = readback.add(tensor.double().view(torch.int64))
+    return lambda: copy().view(np.float64)
