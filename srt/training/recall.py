@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.functional import hessian, jacobian
 
 from srt.models.heads.formats.graft import RECALL_SHAPE
-from srt.speculative.drafters.model.logit_correction import FADING, recall_terms
+from srt.speculative.drafters.model.hindsight import FADING, recall_terms
 from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
 from srt.training.examples import ANSWER_WEIGHT, Example
 from srt.training.trainer import Parameters

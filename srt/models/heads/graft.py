@@ -7,6 +7,7 @@ from torch import Tensor
 
 from srt.models.decoder import Decoder
 from srt.models.heads.base import Head, HeadParts
+from srt.models.heads.correction_factors import CorrectionFactors
 from srt.models.heads.formats.graft import FEATURE_EPS, RECALL, GraftConfig
 from srt.models.interface import Batch, LayerCache, ModelOutput
 
@@ -18,11 +19,9 @@ class GraftedHead(Head):
         loader, tensors = parts.loader, parts.tensors
         self.config = loader.config
         factors = (tensors[f"hindsight.{whose}"].tolist() for whose in ("target", "own"))
-        self.hindsight = [*zip(*factors, strict=True)]
-        self.rejection_share = head.rejection_share
+        hindsight, recall = [*zip(*factors, strict=True)], tensors[RECALL].tolist()
+        self.correction = CorrectionFactors(hindsight, recall, head.rejection_share)
         self._ops = ops = loader.backend.ops
-        if tensors[RECALL].any():
-            self.recall = tensors[RECALL].to(ops.device, torch.float32)
         self._graft_layer = head.graft_layer
         self._down = ops.pack_weight(tensors["projection.down"])
         self._up = ops.pack_weight(tensors["projection.up"])

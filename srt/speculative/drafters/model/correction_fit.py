@@ -6,7 +6,6 @@ round adds its quadratic approximation to a fading sum, whose minimum is then so
 
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from srt.models.heads.correction_factors import HINDSIGHT_DEPTHS, NO_FACTORS, CorrectionFactors
@@ -17,16 +16,17 @@ from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
 _SIZE = 1 + len(NO_FACTORS.flat())
 # How far a factor may be from its prior: that one, hindsight, recall and the rejections' share.
 _DOUBTS = np.array([0.3, *[0.05] * (_SIZE - 2), 0.2])
+_PRIOR_CURVATURE = np.diag(_DOUBTS**-2)
 _TOKENS_REMEMBERED = 8000
 _TOKENS_NEEDED, _ROUNDS_BETWEEN_SAMPLES = 1000, 16  # before the first, every round is a sample
 
 
-class CorrectionEvidence(msgspec.Struct, frozen=True):
+class CorrectionEvidence(NamedTuple):
     """The loss so far is x'(curvature)x / 2 - (pull)'x. These are sums over many tokens."""
 
-    tokens: float = 0
-    curvature: tuple[float, ...] = (0,) * _SIZE**2
-    pull: tuple[float, ...] = (0,) * _SIZE
+    tokens: np.ndarray = np.zeros(())
+    curvature: np.ndarray = np.zeros((_SIZE, _SIZE))
+    pull: np.ndarray = np.zeros(_SIZE)
 
 
 class Samples(NamedTuple):
@@ -58,23 +58,21 @@ class CorrectionFit:
         factors: np.ndarray = self._best[1:] / max(self._best[0], 0.5)
         return factors
 
-    @property
-    def evidence(self) -> CorrectionEvidence:
-        curvature, pull = (tuple(it.ravel().tolist()) for it in (self._curvature, self._pull))
-        return CorrectionEvidence(self._tokens, curvature, pull)
-
     def restore(self, evidence: CorrectionEvidence) -> None:
-        """Raises ValueError, and changes nothing, if no fit of this form can have given it."""
-        curvature, pull = np.array(evidence.curvature, float), np.array(evidence.pull, float)
-        if (curvature.size, pull.size) != (_SIZE**2, _SIZE):
+        """Raises ValueError, and changes nothing, if no fit can have given it."""
+        if [*map(np.shape, evidence)] != [*map(np.shape, CorrectionEvidence())]:
             raise ValueError(f"The evidence is not for {_SIZE} factors.")
-        self._adopt(evidence.tokens, curvature.reshape(_SIZE, _SIZE), pull)
+        if not all(np.isfinite(it).all() for it in evidence):
+            raise ValueError("The evidence is not finite.")
+        np.linalg.cholesky(evidence.curvature + _PRIOR_CURVATURE)  # a LinAlgError is a ValueError
+        self._adopt(evidence)
         self._rounds = 0
 
     def wants_samples(self) -> bool:
         """Call once a round."""
         self._rounds += 1
-        return self._tokens < _TOKENS_NEEDED or self._rounds % _ROUNDS_BETWEEN_SAMPLES == 0
+        is_new = float(self.evidence.tokens) < _TOKENS_NEEDED
+        return is_new or self._rounds % _ROUNDS_BETWEEN_SAMPLES == 0
 
     def learn(self, samples: Samples) -> None:
         terms, wanted = samples.terms() / SCORE_TEMPERATURE, samples.wanted
@@ -90,13 +88,9 @@ class CorrectionFit:
         curvature = centred.T @ (weights * centred)
         pull = curvature @ self._best + wanted.ravel() @ centred
         kept = (1 - 1 / _TOKENS_REMEMBERED) ** len(wanted)
-        tokens = kept * self._tokens + len(wanted)
-        self._adopt(tokens, kept * self._curvature + curvature, kept * self._pull + pull)
+        sums = zip(self.evidence, (len(wanted), curvature, pull), strict=True)
+        self._adopt(CorrectionEvidence(*(np.asarray(kept * old + new) for old, new in sums)))
 
-    def _adopt(self, tokens: float, curvature: np.ndarray, pull: np.ndarray) -> None:
-        total = curvature + np.diag(_DOUBTS**-2)
-        np.linalg.cholesky(total)  # whose LinAlgError is a ValueError
-        best = np.linalg.solve(total, pull + self._prior * _DOUBTS**-2)
-        if not np.isfinite([tokens, *best]).all():
-            raise ValueError("The evidence is not finite.")
-        self._tokens, self._curvature, self._pull, self._best = tokens, curvature, pull, best
+    def _adopt(self, evidence: CorrectionEvidence) -> None:
+        self.evidence, pull = evidence, evidence.pull + _PRIOR_CURVATURE @ self._prior
+        self._best = np.linalg.solve(evidence.curvature + _PRIOR_CURVATURE, pull)

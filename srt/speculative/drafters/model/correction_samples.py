@@ -49,7 +49,9 @@ class SampleTable:
 
     def write(self, levels: Sequence[Leaves], past: Past, rejected: Rejected) -> None:
         """On the device, when the trees are grown."""
-        joined = (torch.cat(it, 1)[:_MAX_REQUESTS, :_MAX_LEAVES] for it in zip(*levels, strict=True))
+        joined = (
+            torch.cat(it, 1)[:_MAX_REQUESTS, :_MAX_LEAVES] for it in zip(*levels, strict=True)
+        )
         token_ids, depths, followers, probs = joined
         requests, leaves = token_ids.shape
         columns = followers.flatten(1)[:, None].expand(-1, 2, -1)

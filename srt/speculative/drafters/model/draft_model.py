@@ -7,7 +7,6 @@ the draft catch up at any later time: after a round, a cache hit or a spell with
 """
 
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
 from time import perf_counter
 from typing import NamedTuple
 
@@ -171,7 +170,7 @@ class DraftModel:
             first = self.first_missing(job, end)
             for start in range(first, end - overlap, _CATCH_UP_ROWS - overlap):
                 stop = min(start + _CATCH_UP_ROWS, end)
-                extension, trunks = self._extension([(job, start, stop)])
+                extension, trunks = self._extension([(job, start, stop)], [[]])
                 self.passes.append(Pass(stop - start, len(trunks)))
                 self._growth.extend(*stage(self.device, (extension, trunks)), stop - start)
 
@@ -263,11 +262,11 @@ class DraftModel:
         return inputs, trunks
 
     def _extension(
-        self, spans: Sequence[Span], logit_positions: Sequence[list[int]] = ()
+        self, spans: Sequence[Span], logit_positions: Sequence[list[int]]
     ) -> tuple[Extension, Array]:
         """The pass that computes the final entries of positions start to end of each job."""
         segments, earlier_slots, output_rows, first_row = [], [], [], 0
-        for (job, start, end), wanted in zip_longest(spans, logit_positions, fillvalue=()):
+        for (job, start, end), wanted in zip(spans, logit_positions, strict=True):
             token_ids = job.request.token_ids[start:end]
             trunk = job.trunk[self._first_position : end] if self.has_kv else job.trunk[: end - 1]
             segments.append(Segment(trunk, token_ids))

@@ -104,6 +104,7 @@ class ModelDrafter(Drafter):
 
     def inspect(self, round: Round, logits: Tensor) -> None:
         self._logits = logits
+        self.model.inspect(round.readback, logits)
         if proposal := self._proposal:
             proposal.on_host = round.readback.add(proposal.candidates)
 

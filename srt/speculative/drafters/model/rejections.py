@@ -97,7 +97,7 @@ class Rejections:
 
     def followers(self, logits: Tensor, requests: int) -> tuple[Tensor, Tensor]:
         """Columns and probabilities, [requests, leaves, followers], from the draft's own logits."""
-        probs, columns = self._ops.top_tokens(logits, self._count, 1)
+        probs, columns = self._ops.top_tokens(logits.contiguous(), self._count, 1)
         return columns.view(requests, -1, self._count), probs.view(requests, -1, self._count)
 
     def note(self, leaf_ids: Tensor, depth: int, followers: Tensor, probs: Tensor) -> None:

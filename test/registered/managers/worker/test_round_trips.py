@@ -22,6 +22,8 @@ from srt.models.heads import draft_vocabulary
 from srt.sampling.params import LogprobOptions, SamplingParams
 from srt.speculative.adaptive_tree import AdaptiveTree
 from srt.speculative.drafters.model import growth
+from srt.speculative.drafters.model.correction_fit import CorrectionEvidence
+from srt.speculative.drafters.model.drafter import ModelDrafter
 from srt.speculative.drafters.model.sampler import DraftSampler, Noise
 from srt.speculative.merge import merge
 from srt.speculative.origin import Origin
@@ -153,6 +155,9 @@ def counted(engine):
 def without_graphs(engine, batches):
     """From a fresh start, with the same plans."""
     engine.worker.step_runner._restart_speculation()
+    for drafter in engine.worker.step_runner.speculation.drafters:
+        if isinstance(drafter, ModelDrafter):
+            drafter.model.restore(CorrectionEvidence())
     is_planned = isinstance(engine.worker.step_runner.speculation, AdaptiveTree)
 
     def merge_as_if_padded(first, second):  # merging rounds probabilities, which settles ties
@@ -239,10 +244,10 @@ def test_a_value_that_is_frozen_in_a_graph_would_show(launch, monkeypatch):
     """It passes the comparison at launch, and leaves the text alone."""
     latest, noise_of, init = [], Noise.of, DraftSampler.__init__
 
-    def init_with_frozen_index(sampler, ops, token_map, noise):
+    def init_with_frozen_index(sampler, ops, token_map, noise, noise_ids):
         if noise:
             noise = noise._replace(indices=torch.full_like(noise.indices, latest[-1]))
-        init(sampler, ops, token_map, noise)
+        init(sampler, ops, token_map, noise, noise_ids)
 
     monkeypatch.setattr(DraftSampler, "__init__", init_with_frozen_index)
     monkeypatch.setattr(
