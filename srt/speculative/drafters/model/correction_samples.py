@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from srt.backends.reference import Ops
 from srt.managers.worker.requests import Job
 from srt.model_executor.device import Device
 from srt.model_executor.readback import Readback
@@ -35,11 +35,9 @@ class Leaves(NamedTuple):
 
 
 class SampleTable:
-    def __init__(self, device: Device, ops: Ops, max_width: int) -> None:
-        self._ops, self._count = ops, min(FOLLOWERS, max_width)
-        self._table = device.zeros(
-            (_MAX_REQUESTS, _MAX_LEAVES, self._count, _FIELDS), torch.float32
-        )
+    def __init__(self, device: Device, max_width: int) -> None:
+        shape = (_MAX_REQUESTS, _MAX_LEAVES, min(FOLLOWERS, max_width), _FIELDS)
+        self._table = device.zeros(shape, torch.float32)
         self.expect((), 0)
 
     def expect(self, jobs: Sequence[Job], nodes: int) -> None:
@@ -47,30 +45,32 @@ class SampleTable:
         self._jobs, self._nodes = jobs[:_MAX_REQUESTS], nodes
         self._copies: tuple[Callable[[], np.ndarray], ...] = ()
 
-    def write(self, levels: Sequence[Leaves], past: Past, rejected: Rejected) -> None:
+    def write(
+        self, levels: Sequence[Leaves], past: Past, rejected: Rejected, columns: Columns
+    ) -> None:
         """On the device, when the trees are grown."""
         joined = (
             torch.cat(it, 1)[:_MAX_REQUESTS, :_MAX_LEAVES] for it in zip(*levels, strict=True)
         )
         token_ids, depths, followers, probs = joined
         requests, leaves = token_ids.shape
-        columns = followers.flatten(1)[:, None].expand(-1, 2, -1)
-        terms = recall_terms(*(it[:requests].gather(2, columns) for it in past))
+        places = followers.flatten(1)[:, None].expand(-1, 2, -1)
+        terms = recall_terms(*(it[:requests].gather(2, places) for it in past))
         changes = Rejected(*(it[:requests] for it in rejected)).changes_at(token_ids, followers)
-        fields = (token_ids[:, :, None], depths[:, :, None], followers, probs, changes)
+        follower_ids = columns.token_ids(followers)
+        fields = (token_ids[:, :, None], depths[:, :, None], follower_ids, probs, changes)
         table = self._table.zero_()[:requests, :leaves]
         table[..., :5] = torch.stack([it.float().expand_as(probs) for it in fields], 3)
         table[..., 5:] = terms.flatten(1, 2).mT.unflatten(1, (leaves, -1))
 
-    def inspect(self, readback: Readback, logits: Tensor, columns: Columns) -> None:
-        """logits: the target's, where the jobs' trees come first"""
+    def inspect(self, readback: Readback, target_ids: Tensor, target_probs: Tensor) -> None:
+        """Given the target's followers, by row of its pass."""
         if self._jobs:
-            own = logits[: len(self._jobs) * self._nodes]
-            probs, token_ids = self._ops.top_tokens(own, self._count, SCORE_TEMPERATURE)
+            rows = slice(len(self._jobs) * self._nodes)
             self._copies = (
                 _add_floats(readback, self._table[: len(self._jobs)]),
-                _add_floats(readback, probs),
-                readback.add(columns.find(token_ids, logits.shape[1])),
+                _add_floats(readback, target_probs[rows]),
+                readback.add(target_ids[rows]),
             )
 
     def take(self, outcomes: Outcomes, columns: Columns) -> Samples | None:
@@ -85,7 +85,7 @@ class SampleTable:
             if (outcome := outcomes.get(job)) is None or outcome.logits is None:
                 continue
             token_ids, depths = table[:, 0, :2].T
-            path = columns.input_ids([outcome.tree.token_ids[node] for node in outcome.path])
+            path = columns.whole_ids([outcome.tree.token_ids[node] for node in outcome.path])
             for depth, node in enumerate([0, *outcome.path]):
                 is_it = depths == depth + 1
                 if depth:
@@ -97,13 +97,15 @@ class SampleTable:
             return None
         fields = np.stack(found).astype(float)
         _, depths, followers, probs, changes = np.moveaxis(fields[:, :, :5], 2, 0)
-        is_same = followers[:, :, None] == target_ids[rows, None]
-        wanted = (is_same * target_probs[rows, None]).sum(2) * (probs > _MIN_PROB)
+        is_same = followers[:, :, None] == columns.first_ids(target_ids[rows, None])
+        sharp = target_probs[rows, None] ** (1 / SCORE_TEMPERATURE)
+        wanted = (is_same * sharp).sum(2) / sharp.sum(2) * (probs > _MIN_PROB)
         logits = np.log(probs.clip(min=_MIN_PROB))
         return Samples(depths[:, 0].astype(int) - 1, logits, fields[:, :, 5:], changes, wanted)
 
 
 def _add_floats(readback: Readback, tensor: Tensor) -> Callable[[], np.ndarray]:
-    """A readback takes only int64, so their bits travel as such."""
-    copy = readback.add(tensor.double().view(torch.int64))
-    return lambda: copy().view(np.float64)
+    """A readback takes only int64, so their bits travel as such, in pairs."""
+    size, shape, flat = tensor.numel(), tensor.shape, tensor.flatten()
+    copy = readback.add((pad(flat, (0, 1)) if size % 2 else flat).view(torch.int64))
+    return lambda: copy().view(np.float32)[:size].reshape(shape)

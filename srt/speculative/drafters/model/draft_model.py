@@ -33,10 +33,12 @@ from srt.speculative.drafters.model.sampler import Noise
 from srt.speculative.drafters.model.sizes import DraftSize
 from srt.speculative.drafters.model.states import DraftStates, Span
 from srt.speculative.drafters.model.vocabulary import (
+    Columns,
     FirstTokens,
     ForeignColumns,
     ForeignJob,
     ForeignVocabulary,
+    MappedColumns,
 )
 from srt.speculative.planner.cost import Pass
 from srt.speculative.rehearsal import even_shares, made_up_jobs, made_up_trees
@@ -72,9 +74,8 @@ class DraftModel:
         self._prior = NO_FACTORS if head else SMALL_MODEL_FACTORS
         width = vocab_size + max(sum(map(len, it)) for it in (head.focuses if head else [()]))
         self._correction = LogitCorrection(
-            *(self.device, runner.ops, max_requests, width, self._prior),
-            has_gaps=bool(head and head.skips_tokens),
-            foreign=self._foreign,
+            *(self.device, runner.ops, max_requests, self._foreign or Columns(width), self._prior),
+            skips_tokens=bool(head and head.skips_tokens),
         )
         noise_ids = self._foreign.target_ids if self._foreign else None
         self._growth = Growth(runner, features, self._correction, noise_ids)
@@ -248,8 +249,10 @@ class DraftModel:
         if (factors := self._constant_factors(size.is_calibrated)) is not NO_FACTORS:
             if head:
                 head.focus(size.focus)
-            token_map = head.token_map if head else None
-            correction = self._correction.prepare(jobs, size.nodes, token_map, factors)
+                if head.token_map is not self._correction.columns.token_map:
+                    assert head.token_map is not None
+                    self._correction.reset(MappedColumns(head.token_map, head.config.vocab_size))
+            correction = self._correction.prepare(jobs, size.nodes, factors)
         inputs = DraftInputs(
             roots,
             self._levels(jobs, size),

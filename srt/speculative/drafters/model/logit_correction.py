@@ -21,7 +21,7 @@ from srt.speculative.drafters.model.correction_fit import CorrectionFit
 from srt.speculative.drafters.model.correction_samples import ANY_TOKEN, Leaves, SampleTable
 from srt.speculative.drafters.model.hindsight import Hindsight
 from srt.speculative.drafters.model.rejections import Rejections
-from srt.speculative.drafters.model.vocabulary import Columns, ForeignColumns
+from srt.speculative.drafters.model.vocabulary import Columns
 from srt.speculative.verifier import Outcomes
 
 
@@ -40,37 +40,31 @@ class LogitCorrection:
         device: Device,
         ops: Ops,
         max_requests: int,
-        max_width: int,
+        columns: Columns,
         prior: CorrectionFactors,
-        has_gaps: bool = False,
-        foreign: ForeignColumns | None = None,
+        skips_tokens: bool = False,
     ) -> None:
-        """has_gaps: the draft's logits may hold -inf"""
+        """columns: the widest that it will be given
+        skips_tokens: the draft's logits may hold -inf
+        """
+        self.columns = self._first_columns = columns
         self.fit = CorrectionFit(prior)
-        self.hindsight = Hindsight(device, max_requests, max_width, has_gaps or bool(foreign))
-        self.rejections = Rejections(device, ops, max_requests, max_width)
-        self.samples = SampleTable(device, ops, max_width)
-        self._usual_columns = foreign or Columns(max_width)
-        self.reset()
+        has_gaps = skips_tokens or columns.has_gaps
+        self.hindsight = Hindsight(device, max_requests, columns.width, has_gaps)
+        self.rejections = Rejections(device, ops, max_requests, columns.width)
+        self.samples = SampleTable(device, columns.width)
 
-    def reset(self, token_map: Tensor | None = None) -> None:
-        """Forgets all but its fit."""
-        usual = self._usual_columns
-        self._columns = usual if token_map is None else Columns(usual.width, token_map)
+    def reset(self, columns: Columns | None = None) -> None:
+        """Forgets all but its fit, as it has to when the draft's logits get other `columns`."""
+        self.columns = columns or self._first_columns
         self.hindsight.reset()
         self.rejections.reset()
         self.samples.expect((), 0)
 
     def prepare(
-        self,
-        jobs: Sequence[Job],
-        nodes: int,
-        token_map: Tensor | None = None,
-        factors: CorrectionFactors | None = None,
+        self, jobs: Sequence[Job], nodes: int, factors: CorrectionFactors | None = None
     ) -> CorrectionInputs:
         """For trees of up to `nodes`. Without `factors`, it takes the fitted ones and learns."""
-        if token_map is not self._columns.token_map:  # what it has kept is for other columns
-            self.reset(token_map)
         is_sample = factors is None and self.fit.wants_samples()
         self.samples.expect(jobs if is_sample else (), nodes)
         flat = np.array(factors.flat() if factors else self.fit.factors, np.float32)
@@ -83,14 +77,15 @@ class LogitCorrection:
         return RoundCorrection(self, inputs, own_logits)
 
     def inspect(self, readback: Readback, logits: Tensor) -> None:
-        self.samples.inspect(readback, logits, self._columns)
+        """logits: the round's, before its wait"""
+        self.samples.inspect(readback, *self.rejections.inspect(logits))
 
     def observe(self, outcomes: Outcomes, logits: Tensor | None) -> None:
         """logits: the round's, or None to keep nothing of them"""
-        if samples := self.samples.take(outcomes, self._columns):
+        if samples := self.samples.take(outcomes, self.columns):
             self.fit.learn(samples)
-        self.hindsight.observe(outcomes, logits, self._columns)
-        self.rejections.observe(outcomes, logits, self._columns)
+        self.hindsight.observe(outcomes, logits, self.columns)
+        self.rejections.observe(outcomes, self.columns)
 
 
 class RoundCorrection:
@@ -102,7 +97,7 @@ class RoundCorrection:
         self._by_depth = pairs[:HINDSIGHT_DEPTHS]
         self._past = owner.hindsight.begin(inputs.hindsight, own)
         self._recalled = owner.hindsight.recall(self._past, pairs[HINDSIGHT_DEPTHS:])
-        self._rejected = owner.rejections.begin(*inputs.rejections)
+        self._rejected = owner.rejections.begin(*inputs.rejections, owner.columns)
         self._levels: list[Leaves] = []
 
     def apply(self, logits: Tensor, leaf_ids: Tensor | None, depth: int) -> Tensor:
@@ -130,4 +125,4 @@ class RoundCorrection:
 
     def finish(self) -> None:
         if self._levels:
-            self._owner.samples.write(self._levels, self._past, self._rejected)
+            self._owner.samples.write(self._levels, self._past, self._rejected, self._owner.columns)

@@ -59,7 +59,7 @@ class Rejections:
         self._leaves = zeros((*shape, 2), torch.int64)
         self._own_ids = zeros((*shape, self._count), torch.int64)
         self._own_probs = zeros((*shape, self._count), torch.float32)
-        # The target's, by row of its pass, in the draft's columns.
+        # The target's, by row of its pass.
         self._target_ids = zeros((max_requests * _MAX_NODES, self._count), torch.int64)
         self._target_probs = zeros((max_requests * _MAX_NODES, self._count), torch.float32)
         self.reset()
@@ -67,6 +67,7 @@ class Rejections:
     def reset(self) -> None:
         self._leaf_rows = Rows()
         self._drafted: Sequence[Job] = ()  # in the round under way
+        self._max_rows = 0  # of their trees, which come first in the target's pass
         self._rejected: WeakKeyDictionary[Request, list[tuple[int, int, int]]] = WeakKeyDictionary()
 
     def prepare(self, jobs: Sequence[Job], nodes: int) -> tuple[np.ndarray, np.ndarray]:
@@ -77,11 +78,13 @@ class Rejections:
                 row[: len(own)] = own
         rows, self._drafted = self._leaf_rows.of(jobs), jobs
         self._leaf_rows.give_to(jobs)
+        self._max_rows = min(len(jobs) * nodes, len(self._target_ids))
         return rejected, rows
 
-    def begin(self, rejected: Tensor, rows: Tensor) -> Rejected:
+    def begin(self, rejected: Tensor, rows: Tensor, columns: Columns) -> Rejected:
         token_ids, depths, at = rejected.unbind(2)  # depth 0 is no node
-        target_ids, target_lifts = self._target_ids[at], _lifts(self._target_probs[at])
+        target_ids = columns.find(self._target_ids[at])
+        target_lifts = _lifts(self._target_probs[at])
         target_lifts *= target_ids != NO_COUNTERPART
         # The draft has an opinion only of the nodes that it expanded.
         is_same = (rejected[:, :, None, :2] == self._leaves[rows, None]).all(3)
@@ -110,23 +113,25 @@ class Rejections:
         self._leaves[*own, 0] = leaf_ids
         self._leaves[*own, 1].fill_(depth)
 
-    def observe(self, outcomes: Outcomes, logits: Tensor | None, columns: Columns) -> None:
-        """logits: the round's"""
-        drafted, self._drafted, end = self._drafted, (), 0
+    def inspect(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Keeps the target's followers of the trees' nodes, and gives their ids and probs."""
+        end = self._max_rows = min(self._max_rows, len(logits))
+        if end:
+            probs, token_ids = self._ops.top_tokens(logits[:end], self._count, 1)
+            self._target_probs[:end], self._target_ids[:end] = probs, token_ids
+        return self._target_ids[:end], self._target_probs[:end]
+
+    def observe(self, outcomes: Outcomes, columns: Columns) -> None:
+        drafted, end, self._drafted, self._max_rows = self._drafted, self._max_rows, (), 0
         self._rejected.clear()
         for job in drafted:
             outcome, tree = outcomes[job], outcomes[job].tree
             nodes = [node for node in range(1, len(tree)) if node not in outcome.path]
-            if nodes and outcome.first_row + len(tree) <= len(self._target_ids):
-                end = max(end, outcome.first_row + len(tree))
-                own_ids = columns.input_ids(tree.token_ids)
+            if nodes and outcome.first_row + len(tree) <= end:
+                own_ids = columns.whole_ids(tree.token_ids)
                 self._rejected[job.request] = [
                     (own_ids[it], tree.depths[it], outcome.first_row + it) for it in nodes
                 ]
-        if end and logits is not None:
-            probs, token_ids = self._ops.top_tokens(logits[:end], self._count, 1)
-            self._target_probs[:end] = probs
-            self._target_ids[:end] = columns.find(token_ids, logits.shape[1])
 
 
 def _lifts(probs: Tensor) -> Tensor:

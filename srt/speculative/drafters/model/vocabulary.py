@@ -59,48 +59,78 @@ class FirstTokens(NamedTuple):
 
 
 class Columns:
-    """Takes what the target says to the columns of a draft's logits. These are the target's
-    leading ids, but under a head's token map or another tokenizer."""
+    """Takes what the target says to the columns of a draft's logits: its own leading ids."""
 
-    def __init__(self, width: int, token_map: Tensor | None = None) -> None:
-        self.width = width if token_map is None else len(token_map)
-        self.token_map = token_map
-        self._by_target_id: Tensor | None = None
+    has_gaps = False
+    token_map: Tensor | None = None
+
+    def __init__(self, width: int) -> None:
+        self.width = width
 
     def gather(self, logits: Tensor, rows: Tensor, out: Tensor) -> None:
         """These rows of the target's logits. A token that it lacks gets -inf."""
-        if self.token_map is None:
-            torch.index_select(logits[:, : self.width], 0, rows, out=out)
-        else:
-            torch.index_select(logits.index_select(0, rows), 1, self.token_map, out=out)
+        torch.index_select(logits[:, : self.width], 0, rows, out=out)
 
-    def find(self, target_ids: Tensor, target_size: int) -> Tensor:
-        """The column that drafts each of the target's tokens, if any."""
-        if self._by_target_id is None:
-            own = torch.arange(self.width, device=target_ids.device)
-            self._by_target_id = own.new_full((target_size,), NO_COUNTERPART)
-            self._by_target_id[own if self.token_map is None else self.token_map] = own
-        return self._by_target_id[target_ids]
+    def find(self, target_ids: Tensor) -> Tensor:
+        """The column that drafts each of the target's tokens, or its start, if any does."""
+        return target_ids.where(target_ids < self.width, NO_COUNTERPART)
 
-    def input_ids(self, target_ids: list[int]) -> list[int]:
-        """As the draft reads these tokens, where it takes them as one."""
+    def token_ids(self, columns: Tensor) -> Tensor:
+        """As the draft reads them, like the next two."""
+        return columns
+
+    def whole_ids(self, target_ids: list[int]) -> list[int]:
+        return target_ids
+
+    def first_ids(self, target_ids: np.ndarray) -> np.ndarray:
         return target_ids
 
 
+class MappedColumns(Columns):
+    """Of a head that scores some of the target's tokens."""
+
+    token_map: Tensor
+
+    def __init__(self, token_map: Tensor, vocab_size: int) -> None:
+        super().__init__(len(token_map))
+        self.token_map, self._vocab_size = token_map, vocab_size
+
+    def gather(self, logits: Tensor, rows: Tensor, out: Tensor) -> None:
+        torch.index_select(logits.index_select(0, rows), 1, self.token_map, out=out)
+
+    def find(self, target_ids: Tensor) -> Tensor:
+        size, own = self._vocab_size, torch.arange(self.width, device=target_ids.device)
+        columns = own.new_full((size + 1,), NO_COUNTERPART)  # the last is for any further ids
+        columns.scatter_(0, self.token_map.clamp(max=size), own)[size:].fill_(NO_COUNTERPART)
+        return columns[target_ids.clamp(max=size)]
+
+    def token_ids(self, columns: Tensor) -> Tensor:
+        return self.token_map[columns]
+
+
 class ForeignColumns(Columns):
+    has_gaps = True
+
     def __init__(self, device: Device, vocabulary: ForeignVocabulary) -> None:
-        target_ids, first_ids = vocabulary
+        target_ids, self._first_ids = vocabulary
         super().__init__(len(target_ids))
-        self.target_ids, self._by_target_id = device.upload(target_ids), device.upload(first_ids)
+        self.target_ids, self._columns = map(device.upload, vocabulary)
         self._sources = self.target_ids.clamp(min=0)
         is_shared = target_ids != NO_COUNTERPART
         self._gaps = device.upload(np.where(is_shared, 0, -np.inf).astype(np.float32))
-        self._input_ids = np.full_like(first_ids, NO_COUNTERPART)
-        self._input_ids[target_ids[is_shared]] = is_shared.nonzero()[0]
+        self._whole_ids = np.full_like(self._first_ids, NO_COUNTERPART)
+        self._whole_ids[target_ids[is_shared]] = is_shared.nonzero()[0]
 
     def gather(self, logits: Tensor, rows: Tensor, out: Tensor) -> None:
         torch.add(logits.index_select(0, rows).index_select(1, self._sources), self._gaps, out=out)
 
-    def input_ids(self, target_ids: list[int]) -> list[int]:
-        own: list[int] = self._input_ids[target_ids].tolist()
+    def find(self, target_ids: Tensor) -> Tensor:
+        return self._columns[target_ids]
+
+    def whole_ids(self, target_ids: list[int]) -> list[int]:
+        own: list[int] = self._whole_ids[target_ids].tolist()
+        return own
+
+    def first_ids(self, target_ids: np.ndarray) -> np.ndarray:
+        own: np.ndarray = self._first_ids[target_ids]
         return own

@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from srt.errors import LaunchError
+from srt.models.heads.correction_factors import NO_FACTORS
 from srt.sampling.params import SamplingParams
+from srt.speculative.drafters.model import draft_model
 from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
 from support.chi_square import SIGNIFICANCE, fit
 from support.ci_register import register_cpu_ci, run_file
@@ -105,8 +107,9 @@ def test_the_target_as_its_own_draft_is_always_right(model, shape, chunk):
             assert answer.stats.rounds == 60 // (shape[0] + 1)
 
 
-def test_a_tree_accepts_what_a_search_with_transformers_says(model, blurred):
+def test_a_tree_accepts_what_a_search_with_transformers_says(model, blurred, monkeypatch):
     """Each step expands the topk likeliest leaves, and every candidate is verified."""
+    monkeypatch.setattr(draft_model, "SMALL_MODEL_FACTORS", NO_FACTORS)
     steps, topk, reference = 3, 2, load_reference(blurred)
     [answer] = start(model, blurred, (steps, topk, 11), **EXACT_DRAFT).generate(greedy(PROMPT, 80))
 
