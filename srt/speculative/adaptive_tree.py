@@ -6,21 +6,16 @@ from srt.managers.worker.requests import Job, Request, Round
 from srt.model_executor.device import Device
 from srt.speculative.drafters.base import Drafter, Limits
 from srt.speculative.planner import constants
+from srt.speculative.planner.account import Account, Funds
 from srt.speculative.planner.cost import CostModel
 from srt.speculative.planner.offer import Offer
-from srt.speculative.planner.planner import (
-    Choice,
-    Load,
-    choose,
-    is_mostly_prefill,
-    min_prob,
-    plan_round,
-)
+from srt.speculative.planner.planner import Choice, Load, choose, could_pay, min_prob, plan_round
 from srt.speculative.speculation import Speculation
 from srt.speculative.tree import TreeShape
 from srt.speculative.verifier import Drafts, Outcomes
 
 _TRIAL = Limits(TreeShape(1, constants.TOPKS[-1], 1 + constants.TOPKS[-1]))
+_MAX_HOST_SHARE = 0.25  # of a round, for offers. Any more is a stall, and must not cost a long rest
 
 
 class AdaptiveTree(Speculation):
@@ -36,53 +31,92 @@ class AdaptiveTree(Speculation):
     ) -> None:
         super().__init__(drafters, costs, device, clock, largest)
         self.spare_slots = largest.nodes - 1
-        self._budget = 0.0  # seconds, for trials
-        self._balances = dict.fromkeys(drafters, 0.0)  # seconds saved less spent, of late
-        self._savings: dict[Drafter, float] = {}  # of those that made offers in this round
+        self._account = Account()
+        # Seconds that each drafter's offers may yet take. One that has none is not asked.
+        self._allowances = dict.fromkeys(drafters, 0.0)
         self._last_batch: tuple[int, int] | None = None
-        self._rounds = 0
+        # Of the round under way:
+        self._asked: list[Drafter] = []
+        self._savings: dict[Drafter, float] = {}
 
     def finish(self, round: Round, outcomes: Outcomes) -> None:
+        verified_at = self.clock()
         super().finish(round, outcomes)
-        for drafter, saving in self._savings.items():
-            # Debts are forgiven, or one stall would keep a good drafter off for minutes.
-            credit = constants.SAVINGS_FADING * max(self._balances[drafter], 0)
-            self._balances[drafter] = credit + saving - self._spent[drafter]
-        self._budget += constants.TRIAL_SHARE * self.plain_seconds * bool(round.drafting)
+        spent = self._drafted_at - self._started_at + self._inspecting + self.clock() - verified_at
+        resting = sum(own for drafter, own in self._spent.items() if drafter not in self._asked)
+        unavoidable = resting if self._asked else spent
+        self._settle_offers(spent - self._proposing)
+        gained = self._gain(outcomes) - self._cost(spent - unavoidable, self._proposing)
         if len(round.jobs) == 1 and not (round.waiting or round.drafting):
-            self._prefill_lone_prompt(round.jobs[0])
+            gained -= self._prefill_lone_prompt(round.jobs[0])
+        self._account.settle(self.plain_seconds, gained, upkeep=unavoidable + self._observing)
 
     def release(self, request: Request) -> None:
         super().release(request)
+        self._account.release(request)
         self._last_batch = None
 
     def _draft(self, round: Round) -> Drafts | None:
         jobs, load, costs, self._savings = round.drafting, self._load, self._costs, {}
-        if not (asked := self._worth_asking(jobs)):
+        self._asked = self._worth_asking(jobs)
+        self._is_idle = not self._asked
+        if not (self._asked and jobs and could_pay(load, costs)):
             return None
         limits = self._limits(load, round.room)
-        offers = {drafter: self._charge(drafter, drafter.offer, jobs, limits) for drafter in asked}
+        offers = {it: self._charge(it, it.offer, jobs, limits) for it in self._asked}
 
-        plan = plan_round(load, costs, offers, self._budget)
-        self._savings, self._budget = plan.savings, plan.budget
+        plan = plan_round(load, costs, offers, self._funds(load, jobs))
+        self._savings = plan.savings
         for drafter, count in plan.trials.items():
             tried = [jobs[index] for index in offers[drafter].trial_requests[:count]]
             self._propose(tried, {drafter: _TRIAL})
+        if plan.winner and (catch_up := offers[plan.winner[0]].catch_up):
+            self._account.lend([job.request for job in jobs], catch_up)
         return self._draft_plan(jobs, offers, limits, *plan.winner) if plan.winner else None
 
     def _worth_asking(self, jobs: Sequence[Job]) -> list[Drafter]:
-        """Where nothing paid, nothing will until the batch changes. Offers, planning and learning
-        in every round between would cost 1% of the time."""
-        self._rounds += 1
-        batch, last = (self._load.requests, self._load.rows), self._last_batch
-        is_due = batch != last or self._rounds % constants.ROUNDS_BETWEEN_OFFERS == 0
-        asked = [
+        """Where nothing paid, little will until the batch changes. Offers, planning and learning
+        in every round between would cost a fast model several percent."""
+        if (batch := (self._load.requests, self._load.rows)) != self._last_batch:
+            self._last_batch = batch
+            self._allowances = {it: max(left, 0) for it, left in self._allowances.items()}
+        return [
             drafter
-            for drafter, balance in self._balances.items()
-            if is_due or balance >= 0 or any(drafter.is_needed_by(job.request) for job in jobs)
+            for drafter, left in self._allowances.items()
+            if left >= 0 or any(drafter.is_needed_by(job.request) for job in jobs)
         ]
-        self._last_batch, self._is_idle = batch, not asked
-        return asked if asked and jobs and not is_mostly_prefill(self._load, self._costs) else []
+
+    def _settle_offers(self, seconds: float) -> None:
+        """Those who were asked share the `seconds` of planning, and each pays for its own calls."""
+        plain, planning = self.plain_seconds, seconds - sum(self._spent.values())
+        allowed = constants.LONG_SHOT_SHARE * constants.EXPLORING_BUDGET * plain
+        for drafter, left in self._allowances.items():
+            if drafter in self._asked:
+                own = self._spent[drafter] + planning / len(self._asked)
+                left += self._savings.get(drafter, 0) - min(own, _MAX_HOST_SHARE * plain)
+            self._allowances[drafter] = min(left + allowed, plain)
+
+    def _gain(self, outcomes: Outcomes) -> float:
+        """The seconds that the accepted drafts saved, less those of all drafts' rows."""
+        if not (drafts := sum(len(outcome.tree) - 1 for outcome in outcomes.values())):
+            return 0
+        accepted = sum(len(outcome.path) for outcome in outcomes.values())
+        plain_rounds = 1 + accepted / self._load.requests
+        return plain_rounds * self.plain_seconds - float(self._load.seconds(self._costs, drafts))
+
+    def _cost(self, spent: float, proposing: float) -> float:
+        """Of the round's drafting, on which the host has `spent` so many seconds."""
+        passes = [each for drafter in self.drafters for each in drafter.passes]
+        in_passes = sum(float(self._costs.draft(it.rows, it.keys, it.requests)) for it in passes)
+        if passes:
+            self._account.note_drafting()
+            # A device that runs behind is at work while the host proposes.
+            spent -= in_passes if self._device.shares_memory else proposing
+        return in_passes + min(spent, self.plain_seconds)  # any more is the machine's stall
+
+    def _funds(self, load: Load, jobs: Sequence[Job]) -> Funds:
+        token_seconds = float(load.seconds(self._costs)) / load.requests
+        return self._account.funds([job.request for job in jobs], token_seconds)
 
     def _limits(self, load: Load, room: int) -> Limits:
         drafts = min(room, max(constants.MAX_BATCH_DRAFTS // load.requests, 1))
@@ -118,11 +152,18 @@ class AdaptiveTree(Speculation):
             counts = choose(self._load, self._costs, Offer.of_drafts(probs, self._proposing)).counts
         return Drafts.of(tree, counts, jobs)
 
-    def _prefill_lone_prompt(self, job: Job) -> None:
-        """So that its answer flows evenly. Under load, drafters wait until they are needed."""
-        load = Load(1, 1, len(job.request.token_ids), 1)
+    def _prefill_lone_prompt(self, job: Job) -> float:
+        """So that its answer flows evenly. Under load, drafters wait until they are needed.
+
+        Returns the seconds that it took.
+        """
+        load, started = Load(1, 1, len(job.request.token_ids), 1), self.clock()
+        limits, funds = self._limits(load, self.spare_slots), self._funds(load, [job])
         for drafter in self.drafters:
             if drafter.has_kv and job.request.wants_drafts:
-                offer = drafter.offer([job], self._limits(load, self.spare_slots))
-                if plan_round(load, self._costs, {drafter: offer}, 0).winner:
+                offers = {drafter: drafter.offer([job], limits)}
+                if plan_round(load, self._costs, offers, funds).winner:
                     drafter.prefill([job])
+        seconds = self._cost(spent := self.clock() - started, proposing=spent)
+        self._account.lend([job.request], seconds)
+        return seconds

@@ -34,17 +34,18 @@ class Speculation:
         """A second drafter is a HostDrafter. Where their trees disagree, it is trusted less."""
         self.drafters, self._largest = drafters, largest
         self.plain_seconds = 0.0  # the last pass's with no drafts, or 0 without `costs`
-        self._costs, self._device, self._clock = costs, device, clock
+        self._costs, self._device, self.clock = costs, device, clock
         self._load = Load(0, 0, 0, 0)
         self._is_idle = False  # no drafter is asked, and the batch is as it was
         # Of the round under way:
         self._spent: dict[Drafter, float] = {}  # seconds, apart from proposing
+        self._observing = self._inspecting = 0.0
         self._proposing = self._started_at = self._drafted_at = 0.0
 
     def capture(self, capture_target: Callable[[int, Callable[[], float]], list[Timing]]) -> None:
         """All graphs. The costs then follow their times, which hold more than a model's pass."""
-        target = capture_target(self._largest.nodes, self._clock)
-        draft = [it for each in self.drafters for it in each.capture(self._largest, self._clock)]
+        target = capture_target(self._largest.nodes, self.clock)
+        draft = [it for each in self.drafters for it in each.capture(self._largest, self.clock)]
         if costs := self._costs:
             for timing in target:
                 costs.learn(timing.passes, [], timing.seconds)
@@ -52,19 +53,22 @@ class Speculation:
                 costs.learn([], timing.passes, timing.seconds)
 
     def draft(self, round: Round) -> Drafts | None:
-        self._spent, self._proposing, self._started_at = defaultdict(float), 0, self._clock()
+        self._spent, self._proposing, self._started_at = defaultdict(float), 0, self.clock()
         for drafter in self.drafters:
             drafter.begin(round)
         rows = sum(len(job.token_slots) for job in round.jobs)
         keys = sum(len(job.trunk) for job in round.jobs)
         self._load = Load(len(round.drafting), rows, keys, len(round.jobs))
         drafts = self._draft(round)
-        self._drafted_at = self._clock()
+        self._drafted_at = self.clock()
         return drafts
 
-    def inspect(self, round: Round, logits: Tensor) -> None:
+    def inspect(self, round: Round, logits: Tensor, observing: float) -> None:
+        """observing: the seconds that the pass took to keep features for drafters"""
+        started = self.clock()
         for drafter in self.drafters:
             self._charge(drafter, drafter.inspect, round, logits)
+        self._observing, self._inspecting = observing, self.clock() - started
 
     def finish(self, round: Round, outcomes: Outcomes) -> None:
         # Idle rounds are like the last one that was not. Right after a pass the CPU's caches are
@@ -88,7 +92,7 @@ class Speculation:
         return None
 
     def _propose(self, jobs: Sequence[Job], limits: Mapping[Drafter, Limits]) -> Tree:
-        started = self._clock()
+        started = self.clock()
         (first, own), *others = limits.items()
         joined: Sequence[HostTree] = ()
         if others:  # the first one merges them, so that its graph can
@@ -96,22 +100,22 @@ class Speculation:
             assert isinstance(other, HostDrafter)
             joined = other.trees_for(jobs, theirs)
         tree = first.propose(jobs, own, joined)
-        self._proposing += self._clock() - started
+        self._proposing += self.clock() - started
         return tree
 
     def _learn(self, costs: CostModel, drafts: int) -> None:
-        load, now = self._load, self._clock()
+        load, now = self._load, self.clock()
         target = [Pass(load.rows + drafts, load.keys, load.all_requests)]
         draft = [each for drafter in self.drafters for each in drafter.passes]
         if self._device.shares_memory:
-            costs.learn(target, [], now - self._drafted_at)
+            costs.learn(target, [], now - self._drafted_at - self._observing - self._inspecting)
             costs.learn([], draft, self._proposing)
         else:  # only the round's end is a known point in the device's work
             costs.learn(target, draft, now - self._started_at - sum(self._spent.values()))
 
     def _charge(self, drafter: Drafter, call: Callable[..., T], *arguments: object) -> T:
-        started, result = self._clock(), call(*arguments)
-        self._spent[drafter] += self._clock() - started
+        started, result = self.clock(), call(*arguments)
+        self._spent[drafter] += self.clock() - started
         return result
 
 

@@ -40,7 +40,9 @@ class StepRunner:
         self.faults = DrafterFaults()
         self.kept_inputs = KeptInputs(target.states.num_input_rows)
         self._new_speculation = new_speculation
-        self._pass = TargetPass(target, self.sampler, [*observers], self.switch_off)
+        self._pass = TargetPass(
+            target, self.sampler, [*observers], self.switch_off, self.speculation.clock
+        )
 
     @property
     def observers(self) -> list[Observer]:
@@ -67,7 +69,8 @@ class StepRunner:
         uses = self.kept_inputs.assign(round.jobs, counts) if self.target.states.num_states else ()
         verified, prompt_logits = self._pass.run(round, drafts, uses)
         prompt_logprobs = score_prompts(round.jobs, prompt_logits, self.sampler)
-        self.guarded(lambda speculation: speculation.inspect(round, verified.logits))
+        observing = self._pass.observing_seconds
+        self.guarded(lambda speculation: speculation.inspect(round, verified.logits, observing))
         outcomes = verify(round.answering, verified, self.sampler)
         verifying = self.clock() - drafted
 

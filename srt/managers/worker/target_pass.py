@@ -49,8 +49,10 @@ class TargetPass:
         sampler: Sampler,
         observers: list[Observer],
         on_observer_error: Callable[[Exception], None],
+        clock: Callable[[], float],
     ) -> None:
-        self.observers = observers
+        self.observers, self._clock = observers, clock
+        self.observing_seconds = 0.0  # the host's, in the last pass
         self.graphs = RoundGraphs("verifying", self._run_on_device, target.device, target.backend)
         self._target, self._sampler, self._on_observer_error = target, sampler, on_observer_error
         self._is_capturing = False
@@ -59,6 +61,7 @@ class TargetPass:
         self, round: Round, drafts: Drafts | None, uses: Sequence[StateUse]
     ) -> tuple[Verified, Tensor | None]:
         """And the logits of the jobs' `scored_ids`, if they have any."""
+        self.observing_seconds = 0  # a graph's replay takes none
         sizes = [1 + count for count in drafts.counts] if drafts else []
         sizes += [1] * (len(round.answering) - len(sizes))
         size, inputs, trunks = _prepare(round.jobs, sizes, drafts, uses)
@@ -86,6 +89,7 @@ class TargetPass:
         output = self._target.forward(
             batch := assemble(inputs.rows, trunks, size.rows_a_request, nodes)
         )
+        started = self._clock()
         for observer in self.observers:
             try:
                 observer.observe(batch, output)
@@ -93,6 +97,7 @@ class TargetPass:
                 if self._is_capturing:
                     raise
                 self._on_observer_error(error)
+        self.observing_seconds = self._clock() - started
 
         table = torch.zeros(5, inputs.num_draws, dtype=torch.int64, device=trunks.device)
         if trees:

@@ -19,10 +19,10 @@ class Calibration:
         self._fading = 1 - 1 / rounds_remembered
         self._trials, self._hits = np.zeros((2, len(priors)))
 
-    def learn(self, tried: Sequence[int], accepted: Sequence[int]) -> None:
-        """Call once a round, with a kind for each draft."""
+    def learn(self, tried: Sequence[int], accepted: Sequence[int], rounds: int = 1) -> None:
+        """With a kind for each draft of the last `rounds`."""
         for counts, kinds in ((self._trials, tried), (self._hits, accepted)):
-            counts *= self._fading
+            counts *= self._fading**rounds
             counts += np.bincount(np.array(kinds, np.int64), minlength=len(counts))
         # Kinds with few trials go by how the drafter does overall.
         overall = (self._hits.sum() + _PRIOR_HITS) / (self._trials @ self._priors + _PRIOR_HITS)

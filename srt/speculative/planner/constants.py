@@ -19,18 +19,23 @@ NARROW_GRAPHS = ((1, 4), (2, 2), (3, 1))
 # Estimates are rough, so a close call goes to doing less. A batch ends with its unluckiest request,
 # which pays for everyone's rows, and the larger the batch the further that one is from the mean.
 GAIN_PER_REQUEST, MAX_DEMANDED_GAIN = 0.03, 0.4
-# Of a drafter that has not been tried of late: if it proves useless, a batch's catch-up is lost.
-UNTRIED_GAIN = 0.5
-FEW_REQUESTS = 2  # are not yet a batch
 MIN_PROB = 0.02  # even a free row takes time to draft
 MAX_PREFILL_COST = 1.5  # of a pass over decoding alone; beyond it every row is paid for in full
 
-# Margins on exploring
+# Exploring
 
-TRIAL_SHARE = 0.005  # of the time, for drafters that are off; "never slower" allows no more
-TRIAL_LOAN = 2  # plain rounds in advance, for a drafter that lacks nothing but a trial
-ROUNDS_BETWEEN_OFFERS = 16  # of a drafter whose offers take more time than they save
-SAVINGS_FADING = 0.95  # in a round
+# Of plain decoding's time: the most that speculation may spend with no return. "Never slower" means
+# 3%, and the rest is left for what the worker cannot time, such as the scheduler's spare slots.
+EXPLORING_BUDGET = 0.015
+# The next three are margins.
+LONG_SHOT_SHARE = 0.25  # of the budget: for a drafter's offers that lose, and again for trials
+TRUSTED_ROUNDS = 8  # whose promised savings may be overdrawn, so that bad luck stops no good draft
+MAX_SAVED_ROUNDS = 16  # of plain decoding, so that a good hour does not pay for a bad one
+
+# Margins on the length of answers, in tokens
+
+FIRST_USUAL_ANSWER, MIN_TOKENS_LEFT = 128.0, 8
+ANSWER_WEIGHT = 0.2  # of each new one, in the usual length
 
 # The cost model, in logarithms: 0.1 is about 10%
 

@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from srt.speculative.planner import constants
+from srt.speculative.planner.account import Funds
 from srt.speculative.planner.cost import CostModel
 from srt.speculative.planner.offer import Offer
 
@@ -40,6 +41,7 @@ class Choice:
 
     option: int
     counts: list[int]  # of each request's drafts, to verify
+    seconds: float  # to draft and verify
     rate: float  # tokens a second
     next_prob: float  # of the likeliest draft that is left out
 
@@ -47,49 +49,54 @@ class Choice:
 @dataclass(frozen=True)
 class Plan(Generic[D]):
     winner: tuple[D, Choice] | None  # None: plain decoding
-    savings: dict[D, float]  # the seconds that each offer would save in this round
+    savings: dict[D, float]  # the seconds that each offer that pays would save in this round
     trials: dict[D, int]  # how many of an offer's `trial_requests` to draft for
-    budget: float  # what is left of it
 
 
-def plan_round(load: Load, costs: CostModel, offers: Mapping[D, Offer], budget: float) -> Plan[D]:
+def plan_round(load: Load, costs: CostModel, offers: Mapping[D, Offer], funds: Funds) -> Plan[D]:
     """The offer with the lowest latency wins, margin and catch-up included, if it beats plain
-    decoding. `budget` is the seconds saved up for trials of the others."""
-    plain = float(load.seconds(costs)) / load.requests  # latencies are in seconds a token
-    winner, best, promised, savings = None, plain, {}, {}
+    decoding and the funds cover its risk."""
+    plain = float(load.seconds(costs))
+    winner, best, promised, savings = None, 0.0, {}, {}  # in seconds saved on a token for each
     for drafter, offer in offers.items():
         choice = choose(load, costs, offer)
-        latency = promised[drafter] = (1 + load.demanded_gain) / choice.rate + offer.catch_up
-        saving = load.requests * (plain - 1 / choice.rate - offer.catch_up)
-        savings[drafter] = saving if latency < plain else 0
-        if not offer.is_tried and load.requests > constants.FEW_REQUESTS:
-            latency = (1 + constants.UNTRIED_GAIN) / choice.rate + offer.catch_up
-        if latency < best:
-            winner, best = (drafter, choice), latency
+        drafting = load.requests / choice.rate
+        saving = plain - drafting - load.requests * offer.catch_up / funds.tokens_left
+        promise = saving - load.demanded_gain * drafting
+        promised[drafter] = saving, promise
+        # A lone request has no cheaper one beside it on which to try the drafter.
+        if offer.is_tried or load.all_requests == 1:
+            is_covered = funds.seconds + constants.TRUSTED_ROUNDS * promise >= 0
+        else:
+            is_covered = offer.catch_up + choice.seconds - plain <= _max_stake(funds)
+        if promise > 0 and is_covered:
+            savings[drafter] = saving
+            if promise > best:
+                winner, best = (drafter, choice), promise
     if winner and not offers[winner[0]].is_drafted:
-        return Plan(winner, savings, trials={}, budget=0)
-    loan = constants.TRIAL_LOAN * plain * load.requests
-    loans = {drafter: loan for drafter in offers if promised[drafter] < best}
-    return Plan(winner, savings, *_plan_trials(offers, loans, budget))
+        return Plan(winner, savings, trials={})
+    trials = {it: _trial_size(offer, *promised[it], best, funds) for it, offer in offers.items()}
+    return Plan(winner, savings, {drafter: size for drafter, size in trials.items() if size})
 
 
-def _plan_trials(
-    offers: Mapping[D, Offer], loans: dict[D, float], budget: float
-) -> tuple[dict[D, int], float]:
-    """A drafter that never ran could not show that it has become cheaper or better. One that lost
-    only for being untried gets a loan. Any other gets one request, since a whole batch would spend
-    the savings of minutes in one round."""
-    trials = {}
-    for drafter, offer in offers.items():
-        seconds = offer.trial_seconds if drafter in loans else offer.trial_seconds[:1]
-        if count := bisect_right(seconds, budget + loans.get(drafter, 0)):
-            trials[drafter], budget = count, min(budget - seconds[count - 1], 0)
-    return trials, budget
+def _max_stake(funds: Funds) -> float:
+    """On a drafter that has not been tried. Half is kept for drafting once it has caught up."""
+    return funds.seconds / 2
+
+
+def _trial_size(offer: Offer, saving: float, promise: float, best: float, funds: Funds) -> int:
+    """A drafter that never ran could not show that it has become cheaper or better. Unless it lost
+    only for being untried it gets one request, since a whole batch would catch up for nothing."""
+    if offer.is_tried or saving <= best:
+        return bisect_right(offer.trial_seconds[:1], funds.for_long_shots)
+    seconds = offer.trial_seconds if promise > best else offer.trial_seconds[:1]
+    return bisect_right(seconds, _max_stake(funds))
 
 
 def choose(load: Load, costs: CostModel, offer: Offer) -> Choice:
     drafts = offer.counts.sum(1)
-    rates = offer.tokens / (offer.seconds[:, None] + load.seconds(costs, drafts))
+    seconds = offer.seconds[:, None] + load.seconds(costs, drafts)
+    rates = offer.tokens / seconds
     option, size = map(int, np.unravel_index(rates.argmax(), rates.shape))
     if rates[option, size] <= (1 + load.demanded_gain) * rates[option, 0]:
         size = 0
@@ -97,7 +104,8 @@ def choose(load: Load, costs: CostModel, offer: Offer) -> Choice:
     added = (offer.tokens[option, more] - offer.tokens[option, size]) / max(
         drafts[more] - drafts[size], 1
     )
-    return Choice(option, offer.counts[size].tolist(), float(rates[option, size]), float(added))
+    taken, rate = float(seconds[option, size]), float(rates[option, size])
+    return Choice(option, offer.counts[size].tolist(), taken, rate, float(added))
 
 
 def min_prob(load: Load, costs: CostModel) -> float:
@@ -107,7 +115,11 @@ def min_prob(load: Load, costs: CostModel) -> float:
     return max(float(a_row * load.requests / seconds[0]), constants.MIN_PROB)
 
 
-def is_mostly_prefill(load: Load, costs: CostModel) -> bool:
-    """A draft could then at best break even, though it would seem cheap beside the pass."""
+def could_pay(load: Load, costs: CostModel) -> bool:
+    """Whether even drafts that cost nothing and are always right would. Beside much prefill they
+    could at best break even, though they would seem cheap."""
+    seconds = load.seconds(costs, drafts := np.arange(1 + constants.MAX_BATCH_DRAFTS))
     decoding = costs.target(load.requests, load.keys, load.all_requests)
-    return bool(load.seconds(costs) > constants.MAX_PREFILL_COST * decoding)
+    rates = (load.requests + drafts) / seconds
+    is_mostly_prefill = seconds[0] > constants.MAX_PREFILL_COST * decoding
+    return not is_mostly_prefill and bool(rates.max() > (1 + load.demanded_gain) * rates[0])

@@ -15,6 +15,7 @@ _BAND_SCORES = 1 / (1 + np.exp(-np.linspace(-5.25, 5.25, BANDS)))
 # The scores of a good draft's four best guesses, at an easy, a fair and a hard token.
 _TYPICAL_SCORES = ((0.96, 0.02, 0.005, 0.005), (0.8, 0.12, 0.03, 0.01), (0.45, 0.22, 0.11, 0.06))
 _ROUNDS_REMEMBERED, _ROUNDS_BETWEEN_FORECASTS = 250, 4
+_IDLE_ROUNDS_AT_ONCE = 16  # to fade, which in each would show in a fast model's speed
 _TRIALS_NEEDED = 20
 # Probabilities are counted at even steps of their logarithm, so that a product is a convolution.
 _STEP, _LEVELS = 0.025, 160
@@ -39,13 +40,17 @@ class AcceptanceModel:
         for scores in _TYPICAL_SCORES:
             self._typical[range(TOPKS[-1]), np.searchsorted(SCORE_BOUNDS, scores)] += 1
         self._seen = np.zeros_like(self._typical)  # children of reached nodes, by rank and band
-        self._rounds = 0
+        self._unfaded = self._since_forecast = 0  # rounds
         self._expected: np.ndarray | None = None
 
     def learn(self, rounds: Sequence[Candidates]) -> int:
         """Call once a round. Returns how many candidates were right."""
+        self._unfaded += 1
+        if not rounds and self._unfaded < _IDLE_ROUNDS_AT_ONCE:
+            return 0
         tried, accepted = [], []
-        self._seen *= 1 - 1 / _ROUNDS_REMEMBERED
+        elapsed, self._unfaded = self._unfaded, 0
+        self._seen *= (1 - 1 / _ROUNDS_REMEMBERED) ** elapsed
         for token_ids, parents, bands, new_tokens in rounds:
             node: int | None = 0
             for token in new_tokens:
@@ -56,10 +61,10 @@ class AcceptanceModel:
                 if node is None:
                     break
                 accepted.append(bands[node])
-        self.calibration.learn(tried, accepted)
-        self._rounds += 1
-        if self._rounds % _ROUNDS_BETWEEN_FORECASTS == 0 or (rounds and not self.is_tried):
-            self._expected = None
+        self.calibration.learn(tried, accepted, elapsed)
+        self._since_forecast += elapsed
+        if self._since_forecast >= _ROUNDS_BETWEEN_FORECASTS or not self.is_tried:
+            self._expected, self._since_forecast = None, 0
         return len(accepted)
 
     @property

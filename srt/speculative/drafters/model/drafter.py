@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 from torch import Tensor
 
-from srt.managers.worker.requests import Job, Request, Round
+from srt.managers.worker.requests import Job, Round
 from srt.model_executor.readback import HostCopy
 from srt.speculative.drafters.base import Drafter, Limits
 from srt.speculative.drafters.model.acceptance import AcceptanceModel, Candidates
@@ -15,7 +15,7 @@ from srt.speculative.drafters.model.draft_model import DraftModel
 from srt.speculative.drafters.model.expansion_policy import ExpansionPolicy
 from srt.speculative.drafters.model.sizes import fixed_sizes, planned_sizes
 from srt.speculative.drafters.model.watch import AcceptanceWatch
-from srt.speculative.planner.constants import FEW_REQUESTS, MAX_STEPS, TOPKS
+from srt.speculative.planner.constants import MAX_STEPS, TOPKS
 from srt.speculative.planner.cost import CostModel, Pass, Timing
 from srt.speculative.planner.offer import Offer
 from srt.speculative.tree import HostTree, Tree, TreeShape
@@ -24,8 +24,6 @@ from srt.speculative.verifier import Outcomes
 _SHAPES = [(steps, topk) for topk, steps in product(TOPKS, range(1, MAX_STEPS + 1))]
 # What a request's first draft pass of a round usually has, and at most: the last round's tokens.
 _USUAL_ROWS, _MAX_USUAL_ROWS = 3, MAX_STEPS + 2
-# Of answers' lengths, in tokens: the usual one at launch, each new one's weight, the least to come.
-_FIRST_USUAL_ANSWER, _ANSWER_WEIGHT, _MIN_LEFT = 128.0, 0.2, 8
 
 
 @dataclass
@@ -42,7 +40,6 @@ class ModelDrafter(Drafter):
         self.model, self.passes, self._costs = model, model.passes, costs
         self.has_kv = model.has_kv
         self._acceptance = AcceptanceModel(), AcceptanceModel()  # greedy, sampled
-        self._usual_answer = _FIRST_USUAL_ANSWER
         self._proposal: _Proposal | None = None
         self._logits: Tensor | None = None  # the target's, from `inspect` to `observe`
         self._watch = AcceptanceWatch()
@@ -53,8 +50,8 @@ class ModelDrafter(Drafter):
         keys = np.array([len(job.request.token_ids) for job in jobs])
         behind = keys - [self.model.first_missing(job, len(job.trunk)) for job in jobs]
         first, *further = draft(count * np.array([_USUAL_ROWS, *TOPKS]), keys.sum(), count)
-        missed = (behind - _MAX_USUAL_ROWS).clip(min=0).sum()
-        catch_up = float(draft(missed, 0, 1)) if missed else 0
+        missed = (behind - _MAX_USUAL_ROWS).clip(min=0)
+        late = np.count_nonzero(missed)
         # Only these requests' trials count for the acceptance model that decides for the batch.
         alike = [i for i in behind.argsort(kind="stable") if self._of(jobs[i]) is acceptance]
         sizes, options = np.arange(limits.shape.nodes), self._options(jobs, limits)
@@ -64,7 +61,7 @@ class ModelDrafter(Drafter):
             tokens=count * (1 + expected[options]),
             seconds=(first + np.outer(further, range(MAX_STEPS))).ravel()[options],
             shapes=[_SHAPES[option] for option in options],
-            catch_up=catch_up / sum(self._likely_left(job.request) for job in jobs),
+            catch_up=float(draft(missed.sum(), keys[missed > 0].sum(), late)) if late else 0,
             is_tried=acceptance.is_tried,
             trial_requests=alike,
             trial_seconds=draft(
@@ -111,7 +108,7 @@ class ModelDrafter(Drafter):
     def observe(self, round: Round, outcomes: Outcomes) -> None:
         proposal, self._proposal = self._proposal, None
         # A batch that is not drafted for would copy a row of logits each, for nothing.
-        may_draft = self._costs is None or bool(proposal) or len(outcomes) <= FEW_REQUESTS
+        may_draft = self._costs is None or bool(proposal) or len(outcomes) == 1
         logits, self._logits = self._logits, None
         self.model.observe(outcomes, logits if may_draft else None)
         if self._costs is None:
@@ -129,9 +126,6 @@ class ModelDrafter(Drafter):
 
     def prefill(self, jobs: Sequence[Job]) -> None:
         self.model.catch_up(jobs)
-
-    def release(self, request: Request) -> None:
-        self._usual_answer += _ANSWER_WEIGHT * (request.answer_length - self._usual_answer)
 
     def spare_slots(self, shape: TreeShape) -> int:
         return shape.spare_slots
@@ -151,11 +145,6 @@ class ModelDrafter(Drafter):
 
     def _most_common(self, jobs: Sequence[Job]) -> AcceptanceModel:
         return self._acceptance[2 * sum(job.request.is_sampled for job in jobs) > len(jobs)]
-
-    def _likely_left(self, request: Request) -> float:
-        """An answer that has run past the usual length is taken to be half done."""
-        length = request.answer_length
-        return max(min(request.tokens_left, max(self._usual_answer - length, length, _MIN_LEFT)), 1)
 
 
 def _steps_within(shape: TreeShape, jobs: Sequence[Job]) -> int:

@@ -16,6 +16,7 @@ from srt.speculative.drafters.calibration import Calibration
 from srt.speculative.drafters.model.draft_model import DraftModel
 from srt.speculative.drafters.model.drafter import ModelDrafter
 from srt.speculative.planner import measure
+from srt.speculative.planner.account import Funds
 from srt.speculative.planner.cost import CostModel, Measurement, Pass, knot_rows
 from srt.speculative.planner.offer import Offer
 from srt.speculative.planner.planner import Load, choose, plan_round
@@ -353,22 +354,25 @@ def forecast(tokens, **more):
     return Offer(counts, 4 * np.array([[1, tokens]]), np.array([0.1]), [(1, 1)], **trials | more)
 
 
-@pytest.mark.parametrize(
-    ("model", "budget", "expected"),
-    [
-        (forecast(1.9), 7, ("model", 0, 0)),
-        (forecast(1.3), 0.4, ("ngram", 0, 0.4)),
-        (forecast(1.3), 7, ("ngram", 1, 0)),
-        (forecast(1.9, catch_up=0.1), 0, ("ngram", 0, 0)),
-        (forecast(1.6, is_tried=False), 0, ("ngram", 2, -1)),
-        (forecast(1.6, is_tried=False), -1.8, ("ngram", 0, -1.8)),
-    ],
-    ids=["better", "worse", "worse, with savings", "far behind", "untried", "untried, in debt"],
-)
-def test_a_plan_takes_the_best_offer_and_tries_the_other_within_its_budget(model, budget, expected):
+PLANS = {
+    "better": (forecast(1.9), 0, 0, ("model", 0)),
+    "better, a little overdrawn": (forecast(1.9), -2, 0, ("model", 0)),
+    "better, far overdrawn": (forecast(1.9), -3, 0, (None, 0)),
+    "worse": (forecast(1.3), 7, 0.4, ("ngram", 0)),
+    "worse, with savings": (forecast(1.3), 7, 7, ("ngram", 1)),
+    "far behind": (forecast(1.9, catch_up=40), 7, 0, ("ngram", 0)),
+    "untried": (forecast(1.9, catch_up=2, is_tried=False), 5, 0, ("model", 0)),
+    "untried, and dear to try": (forecast(1.9, catch_up=9, is_tried=False), 5, 0, ("ngram", 2)),
+    "untried, with no funds": (forecast(1.9, is_tried=False), 0, 0, ("ngram", 0)),
+}
+
+
+@pytest.mark.parametrize(("model", "seconds", "saved", "expected"), PLANS.values(), ids=PLANS)
+def test_a_plan_takes_the_best_offer_that_the_funds_cover(model, seconds, saved, expected):
     offers = {"model": model, "ngram": Offer.of_drafts([[0.3]] * 4)}
-    plan = plan_round(Load(4, 4, 0, 4), flat_costs(free_rows=12), offers, budget)
-    assert (plan.winner[0], plan.trials.get("model", 0), plan.budget) == expected
+    funds = Funds(seconds, saved, tokens_left=400)
+    plan = plan_round(Load(4, 4, 0, 4), flat_costs(free_rows=12), offers, funds)
+    assert (plan.winner and plan.winner[0], plan.trials.get("model", 0)) == expected
 
 
 def test_costs_are_learned_by_rows_and_context_through_noise_and_stalls():
