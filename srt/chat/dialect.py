@@ -59,9 +59,10 @@ def _joints(renderer: Renderer, vocabulary: Vocabulary) -> dict[Joint, str]:
     if not (turns := around(QUESTION, ANSWER, _FOLLOW_UP)):
         return {}
     start, to_answer, to_question, to_reply = turns
+    either = os.path.commonprefix([to_answer, to_reply])  # noqa: RUF071
     joints = {
         Joint.START_USER: start,
-        Joint.USER_ASSISTANT: trimmed(os.path.commonprefix([to_answer, to_reply])),
+        Joint.USER_ASSISTANT: trimmed(either),
         Joint.ASSISTANT_USER: to_question,
     }
     if ruled := around(RULE, QUESTION):

@@ -103,6 +103,16 @@ class Tree:
         max_depth, drafts = max(max(it.depths) for it in trees), [len(it) - 1 for it in trees]
         return cls(*stage(device, TreeArrays.of(trees)), max_depth, drafts)
 
+    def download(self) -> list[HostTree]:
+        """It waits for the device. Absent columns must come last, as after `best`."""
+        trees = []
+        for fields, probs in zip(
+            self.indices.transpose(0, 1).tolist(), self.probs.tolist(), strict=True
+        ):
+            size = sum(prob >= 0 for prob in probs)
+            trees.append(HostTree(*(it[:size] for it in (*fields, probs))))
+        return trees
+
     @property
     def size(self) -> int:
         return self.indices.shape[2]

@@ -8,6 +8,8 @@ from typing import Protocol
 from srt.args.server_args import ServerArgs
 from srt.backends.base import AttentionBackend
 from srt.errors import LaunchError
+from srt.managers.worker.headroom import tree_slots
+from srt.managers.worker.load_translation import load_translation
 from srt.model_executor.runner import ModelRunner
 from srt.model_executor.state_pool import StatePool
 from srt.models.config import ModelConfig
@@ -21,6 +23,10 @@ from srt.speculative.drafters.model.features import FeatureStore
 from srt.speculative.drafters.model.loader import DraftLoader
 from srt.speculative.drafters.model.served_head import ServedHead
 from srt.speculative.drafters.model.source import DraftSource
+from srt.speculative.drafters.model.vocabulary import ForeignVocabulary
+from srt.speculative.drafters.translation.boundary import Boundaries
+from srt.speculative.drafters.translation.drafter import TranslatedDrafter
+from srt.speculative.drafters.translation.shadows import ShadowSettings
 from srt.speculative.planner.constants import TOPKS
 from srt.speculative.planner.cost import CostModel
 
@@ -78,6 +84,11 @@ class DraftBuilder:
                 *(source.model.max_positions, context),
             )
         self._weights = loader.read_weights()
+        self._max_length = min(context, source.model.max_positions)
+        self._translation = None
+        if source.is_foreign:
+            self._translation = load_translation(target, source.model, args)
+            logger.info("The draft has another tokenizer, so its trees are respelled")
 
     def load(self, target: Decoder) -> None:
         weights, self._weights = self._weights, {}
@@ -94,19 +105,36 @@ class DraftBuilder:
         running = self._args.max_running_requests
         drafting = min(running, states.max_requests) if states.num_states else running
         lender = target if head and not head.has_kv else None
-        runner = new_runner(self._model, target.num_slots, states, drafting, lender=lender)
-        model = DraftModel(runner, features, running, loader.vocab_size)
+        num_slots = source.own_slots(self._args) or target.num_slots
+        runner = new_runner(self._model, num_slots, states, drafting, lender=lender)
+        foreign = None
+        if translation := self._translation:
+            foreign = ForeignVocabulary(translation.target_ids, translation.first_ids())
+        model = DraftModel(runner, features, running, loader.vocab_size, foreign)
 
         def adopt(weights: Tensors) -> None:
             model.replace_model(loader.build(weights, decoder))
 
         served = None
         if head and features:
-            served = ServedHead(head, source.model, target, features, loader.read_weights, adopt)
+            served = ServedHead(
+                head, source.model, target, features, loader.read_weights, adopt, translation
+            )
         return Draft(
             source.head_folder or source.model.name,
             runner,
-            lambda costs: ModelDrafter(model, costs),
+            self._drafter_factory(model, has_features=features is not None),
             loader.quantization,
             served,
         )
+
+    def _drafter_factory(
+        self, model: DraftModel, has_features: bool
+    ) -> Callable[[CostModel | None], Drafter]:
+        if self._translation is None:
+            return lambda costs: ModelDrafter(model, costs)
+        num_slots, boundaries = model.runner.num_slots, Boundaries(self._translation)
+        max_length = min(self._max_length, num_slots - tree_slots(self._args))
+        caches_prefixes = not self._args.disable_radix_cache
+        settings = ShadowSettings(num_slots, max_length, has_features, caches_prefixes)
+        return lambda costs: TranslatedDrafter(ModelDrafter(model, costs), boundaries, settings)

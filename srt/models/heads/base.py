@@ -26,6 +26,7 @@ class HeadParts(NamedTuple):
     tensors: Tensors
     target: Decoder
     token_map: Tensor | None = None  # as in Head
+    max_tokens: int | None = None  # as in Decoder, for a head with tables of its own
 
 
 class Head(ABC):

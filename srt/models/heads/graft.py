@@ -39,7 +39,7 @@ class GraftedHead(Head):
             loader.backend,
             positions=loader.rotations.positions,
             quantization=loader.quantization,
-            max_tokens=parts.target.config.vocab_size,
+            max_tokens=parts.max_tokens,
             lora=lora,
             recording=loader.recording,
         )

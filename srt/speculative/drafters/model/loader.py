@@ -41,12 +41,13 @@ class DraftLoader:
             *(backend, source.model, self._low_bit),
             target=target,
             paths=[Path(it) for it in (source.head_folder, source.token_map) if it],
-            settings=(source.head_kind, source.head_fields),
+            settings=(source.head_kind, source.head_fields, source.is_foreign),
         )
         self._token_map = read_token_map(Path(path), target) if (path := source.token_map) else None
         own = head.vocab_size(source.model) if (head := source.head) else source.model.vocab_size
+        self._max_tokens = own if source.is_foreign else target.vocab_size
         self.vocab_size = min(
-            target.vocab_size, own if self._token_map is None else len(self._token_map)
+            self._max_tokens, own if self._token_map is None else len(self._token_map)
         )
 
     def read_weights(self) -> Tensors:
@@ -69,11 +70,11 @@ class DraftLoader:
         common = (self.source.model, self._backend, self._positions)
         if head := self.source.head:
             loader = LayerLoader.of(*common, self._low_bit, recording=recording)
-            return head.build(HeadParts(loader, weights, target, self._token_map))
+            return head.build(HeadParts(loader, weights, target, self._token_map, self._max_tokens))
         return Decoder(
             *common,
             quantization=self._low_bit,
-            max_tokens=target.config.vocab_size,
+            max_tokens=self._max_tokens,
             recording=recording,
         )
 

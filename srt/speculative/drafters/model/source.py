@@ -17,6 +17,7 @@ from srt.models.heads.formats.graft import GraftConfig
 from srt.models.heads.formats.mtp import why_no_head
 from srt.models.heads.learning_folder import LearningFolder
 from srt.speculative.drafters import DRAFTERS
+from srt.speculative.drafters.translation.pool import pool_slots
 from srt.weights.hub import fetch_file, fetch_head
 
 logger = logging.getLogger(__name__)
@@ -29,12 +30,17 @@ class DraftSource(msgspec.Struct, frozen=True):
     head_kind: str | None = None
     head_fields: bytes = b""
     token_map: str | None = None  # a file
+    is_foreign: bool = False  # it has another tokenizer than the target, and a KV pool of its own
 
     @property
     def head(self) -> HeadConfig | None:
         if self.head_kind is None:
             return None
         return msgspec.json.decode(self.head_fields, type=HEAD_FORMATS[self.head_kind])
+
+    def own_slots(self, args: ServerArgs) -> int:
+        """The size of its KV pool, or 0 if its KV is at the target's slots."""
+        return pool_slots(self.model, args.max_total_tokens) if self.is_foreign else 0
 
 
 def find_draft(args: ServerArgs, target: ModelConfig) -> DraftSource | None:
@@ -49,8 +55,9 @@ def find_draft(args: ServerArgs, target: ModelConfig) -> DraftSource | None:
         source = _standalone(args, target)
     else:
         source = _head(args, target, _head_folder(args, target))
-    if (head := source.head) is None or head.has_own_tokenizer:
-        check_same_tokenizer(target, source.model)
+    head = source.head
+    if (head is None or head.has_own_tokenizer) and not same_tokenizer(target, source.model):
+        source = msgspec.structs.replace(source, is_foreign=True)
     if args.speculative_token_map is None:
         return source
     if head is None or not head.takes_token_map:
@@ -64,10 +71,7 @@ def find_draft(args: ServerArgs, target: ModelConfig) -> DraftSource | None:
 def _standalone(args: ServerArgs, target: ModelConfig) -> DraftSource:
     path, revision = args.speculative_draft_model_path, args.speculative_draft_model_revision
     if path is None:
-        raise LaunchError(
-            "STANDALONE needs --speculative-draft-model-path: "
-            "a small model with the target's tokenizer."
-        )
+        raise LaunchError("STANDALONE needs --speculative-draft-model-path: a small model.")
     if is_head(fetch_head(path, revision)):
         raise LaunchError(f"{path} is a draft head. Use --speculative-algorithm EAGLE with it.")
     model = load_model_config(path, revision)
@@ -116,18 +120,13 @@ def _head(args: ServerArgs, target: ModelConfig, folder: Path) -> DraftSource:
     return DraftSource(model, str(folder), head.kind, msgspec.json.encode(head))
 
 
-def check_same_tokenizer(target: ModelConfig, draft: ModelConfig) -> None:
+def same_tokenizer(target: ModelConfig, draft: ModelConfig) -> bool:
     """Ids that both know must mean the same. Either side may have extra ids at the end."""
     ours, theirs = _vocabulary(target), _vocabulary(draft)
     if ours is None or theirs is None:
         logger.warning("The draft's tokenizer is unchecked: a model has no tokenizer.json")
-        return
-    for token_id in sorted(ours.keys() & theirs.keys()):
-        if ours[token_id] != theirs[token_id]:
-            raise LaunchError(
-                f"The draft {draft.name} has another tokenizer than {target.name}: id {token_id} "
-                f"is {theirs[token_id]!r} in the draft and {ours[token_id]!r} in the target."
-            )
+        return True
+    return all(ours[token_id] == theirs[token_id] for token_id in ours.keys() & theirs.keys())
 
 
 def _vocabulary(model: ModelConfig) -> dict[int, str] | None:

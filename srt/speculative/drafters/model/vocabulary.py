@@ -13,7 +13,7 @@ from srt.model_executor.device import Device
 from srt.model_executor.staging import Array
 
 NO_COUNTERPART = -1
-MAX_FIRST_TOKENS = 32
+MAX_FIRST_TOKENS = 256
 _RULED_OUT = -1e4  # a logit. It is finite, so that a row of them still has likeliest tokens
 
 
