@@ -6,9 +6,7 @@ radix cache shares both without knowing of drafts. Features are kept by slot as 
 the draft catch up at any later time: after a round, a cache hit or a spell without drafting.
 """
 
-from collections.abc import Callable, Sequence
-from time import perf_counter
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
@@ -16,15 +14,14 @@ from torch import Tensor
 from srt.backends.layout import PADDING_SLOT
 from srt.managers.worker.requests import Job, take_spare_slots
 from srt.model_executor.batch import Segment, lay_out, with_states
-from srt.model_executor.readback import Readback
-from srt.model_executor.round_graphs import Example, RoundGraphs
+from srt.model_executor.round_graphs import Example
 from srt.model_executor.runner import ModelRunner
 from srt.model_executor.staging import Array, Filled, indices, stage
 from srt.models.heads.base import Focus, Head
 from srt.models.heads.correction_factors import NO_FACTORS, SMALL_MODEL_FACTORS, CorrectionFactors
 from srt.models.interface import Model
 from srt.speculative.drafters.model.acceptance import AcceptanceModel
-from srt.speculative.drafters.model.correction_fit import CorrectionEvidence
+from srt.speculative.drafters.model.base_model import BaseDraftModel, Expansion
 from srt.speculative.drafters.model.expansion_policy import ExpansionPolicy
 from srt.speculative.drafters.model.features import FeatureStore
 from srt.speculative.drafters.model.growth import DraftInputs, Extension, Growth, Levels
@@ -43,19 +40,11 @@ from srt.speculative.drafters.model.vocabulary import (
 from srt.speculative.planner.cost import Pass
 from srt.speculative.rehearsal import even_shares, made_up_jobs, made_up_trees
 from srt.speculative.tree import HostTree, Tree, TreeArrays, TreeShape
-from srt.speculative.verifier import Outcomes
 
 _CATCH_UP_ROWS = 512  # in one pass
 
 
-class Expansion(NamedTuple):
-    tree: Tree  # the likeliest nodes, in that order
-    # [3, requests, size], of all that the model drafted: token ids, parents and the bands of the
-    # scores. Further requests are padding.
-    candidates: Tensor
-
-
-class DraftModel:
+class DraftModel(BaseDraftModel[DraftInputs]):
     def __init__(
         self,
         runner: ModelRunner,
@@ -65,27 +54,28 @@ class DraftModel:
         foreign: ForeignVocabulary | None = None,
     ) -> None:
         """`features` is for a runner whose model is a head. It has logits for `vocab_size` ids."""
-        self.runner = runner
-        self.device = runner.device
-        self.passes: list[Pass] = []  # of this round so far
         head = runner.model if isinstance(runner.model, Head) else None
-        self._foreign = ForeignColumns(self.device, foreign) if foreign else None
+        self._foreign = ForeignColumns(runner.device, foreign) if foreign else None
         # A head reads the target's features, and may well need no correction.
         self._prior = NO_FACTORS if head else SMALL_MODEL_FACTORS
         width = vocab_size + max(sum(map(len, it)) for it in (head.focuses if head else [()]))
-        self._correction = LogitCorrection(
-            *(self.device, runner.ops, max_requests, self._foreign or Columns(width), self._prior),
+        correction = LogitCorrection(
+            *(
+                runner.device,
+                runner.ops,
+                max_requests,
+                self._foreign or Columns(width),
+                self._prior,
+            ),
             skips_tokens=bool(head and head.skips_tokens),
         )
         noise_ids = self._foreign.target_ids if self._foreign else None
-        self._growth = Growth(runner, features, self._correction, noise_ids)
+        self._growth = Growth(runner, features, correction, noise_ids)
         self.has_kv = self._growth.has_kv
-        self.graphs = self._new_graphs()
         self._vocab_size = vocab_size
-        self._is_current = np.zeros(runner.num_slots + 1, bool)  # the slot's draft entry is final
         self._recurrent: DraftStates | None = None
         self._first_position = head.first_position if head else 0
-        self.reset()
+        super().__init__(runner, correction)
 
     def replace_model(self, model: Model) -> None:
         """Other weights of the same shape. Their entries are computed as they are needed.
@@ -104,55 +94,14 @@ class DraftModel:
             raise
 
     def reset(self) -> None:
-        """Trusts none of its entries from here on."""
-        self._is_current[:] = False
+        super().reset()
         if num_states := self.runner.states.num_states:
             self._recurrent = DraftStates(num_states)
-        self._correction.reset()
-
-    @property
-    def learned(self) -> CorrectionEvidence:
-        """Of its logit correction, to be restored at another launch. It outlasts a `reset`."""
-        return self._correction.fit.evidence
-
-    def restore(self, evidence: CorrectionEvidence) -> None:
-        """Raises ValueError for numbers that `learned` cannot have given."""
-        self._correction.fit.restore(evidence)
-
-    def capture(
-        self,
-        sizes: Sequence[DraftSize],
-        clock: Callable[[], float] = perf_counter,
-        is_strict: bool = False,
-    ) -> dict[DraftSize, float]:
-        """On a GPU, those that the pools have room for. Returns the seconds that each takes."""
-        seconds = {}
-        if limits := self.runner.begin_round_graphs():
-            fitting = [size for size in sizes if self._has_room_for(size, limits.max_keys)]
-            seconds = self.graphs.capture(fitting, self._example, limits.max_keys, clock, is_strict)
-        self.reset()
-        return seconds
-
-    def begin(self, jobs: Sequence[Job]) -> None:
-        """A round, in which these jobs' token slots come to hold other tokens."""
-        self.forget([slot for it in jobs for slot in it.token_slots])
-        self.passes.clear()
 
     def forget(self, slots: list[int]) -> None:
-        self._is_current[slots] = False
+        super().forget(slots)
         if self._recurrent:
             self._recurrent.forget(slots)
-
-    def inspect(self, readback: Readback, logits: Tensor) -> None:
-        """Given the target's logits, before the round's wait."""
-        self._correction.inspect(readback, logits)
-
-    def observe(self, outcomes: Outcomes, logits: Tensor | None) -> None:
-        """Call before any further pass. Without the round's `logits`, nothing is kept of them."""
-        for job in outcomes:
-            self.forget(job.spare_slots[: job.num_taken])
-        if outcomes:
-            self._correction.observe(outcomes, logits)
 
     def first_missing(self, job: Job, limit: int) -> int:
         """The position, up to `limit`, from which the draft has to compute the trunk."""
@@ -232,8 +181,8 @@ class DraftModel:
         rows_back = job.own_row if isinstance(job, ForeignJob) else 1
         return [max(root - rows_back, self._first_position), root]
 
-    def _new_graphs(self) -> RoundGraphs[DraftSize, DraftInputs]:
-        return RoundGraphs("drafting", self._growth.grow, self.device, self.runner.backend)
+    def _grow(self, size: DraftSize, inputs: DraftInputs, trunks: Tensor) -> list[Tensor]:
+        return self._growth.grow(size, inputs, trunks)
 
     def _inputs(
         self,

@@ -19,7 +19,7 @@ from srt.model_executor.staging import Array
 
 # A draft's first choice is the target's more often than the draft's own probability says.
 SCORE_TEMPERATURE = 0.6
-_NOISY_TOKENS = 64  # of the draft's likeliest; noise for a whole vocabulary would cost a step
+NOISY_TOKENS = 64  # of the draft's likeliest; noise for a whole vocabulary would cost a step
 
 
 class Noise(NamedTuple):
@@ -57,7 +57,7 @@ class DraftSampler:
         """Scores and token ids, [rows, topk], from [requests * leaves, vocabulary]."""
         if self._temperatures is None:
             return self._likeliest(logits, topk)
-        probs, token_ids = self._likeliest(logits, max(min(_NOISY_TOKENS, logits.shape[1]), topk))
+        probs, token_ids = self._likeliest(logits, max(min(NOISY_TOKENS, logits.shape[1]), topk))
         keys = self._keys[:, :, depth - 1, None]
         by_request = token_ids.view(len(self._temperatures), -1)
         if self._noise_ids is None:
