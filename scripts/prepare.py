@@ -62,9 +62,8 @@ def prepare_server(environment: Environment, flags: list[str]) -> list[str]:
         flags = [*flags, "--device", device]
     is_bare = bool(words) and not words[0].startswith("-")
     if not is_bare and (args.model_path, args.hf_repo, args.config) == (None, None, None):
-        # These go first, so that the user's own --speculative-algorithm wins.
-        flags = ["--model-path", DEFAULT_MODEL, "--speculative-algorithm", "EAGLE", *flags]
-    return [str(environment.folder / "bin" / "launch_server"), *flags]
+        flags = ["--model-path", DEFAULT_MODEL, *flags]
+    return [str(environment.folder / "bin" / "alula"), "serve", *flags]
 
 
 def _long_name(flag: str) -> str:

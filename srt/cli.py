@@ -4,18 +4,18 @@ import argparse
 import os
 import sys
 from collections.abc import Callable
-from importlib import import_module
+from pkgutil import resolve_name
 
 from srt import __version__
 from srt.errors import LaunchError
 from srt.utils.resources import thread_pool_variables
 
-# name: (module with `main(argv) -> int`, summary)
+# name: (a function from the other words to an exit status, summary)
 COMMANDS = {
-    "serve": ("srt.launch_server", "serve a model over HTTP"),
-    "train": ("srt.training.command", "train a draft head"),
-    "bench": ("srt.bench.command", "compare plain and speculative decoding, or any servers"),
-    "doctor": ("srt.doctor.command", "check the kernels on this machine"),
+    "serve": ("srt.launch_server:serve", "serve a model over HTTP"),
+    "train": ("srt.training.command:main", "train a draft head"),
+    "bench": ("srt.bench.command:main", "compare plain and speculative decoding, or any servers"),
+    "doctor": ("srt.doctor.command:main", "check the kernels on this machine"),
 }
 
 
@@ -28,9 +28,9 @@ def main(argv: list[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
-    module, _ = COMMANDS[parser.parse_args(argv[:1]).command]
+    command, _ = COMMANDS[parser.parse_args(argv[:1]).command]
     os.environ.update(thread_pool_variables())
-    return exit_status(lambda: import_module(module).main(argv[1:]))
+    return exit_status(lambda: resolve_name(command)(argv[1:]))
 
 
 def exit_status(command: Callable[[], int | None]) -> int:

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from srt.args.parser import parse_flags
-from srt.args.server_args import ServerArgs
+from srt.args.server_args import AUTO, ServerArgs
 from srt.cli import exit_status
 from srt.entrypoints.port import claim_port
 from srt.errors import LaunchError
@@ -22,12 +22,17 @@ if TYPE_CHECKING:
 
 
 def main(argv: list[str] | None = None) -> int:
-    return exit_status(lambda: _launch(sys.argv[1:] if argv is None else argv))
+    """As in SGLang, it speculates only when a flag says so."""
+    return exit_status(lambda: _launch(sys.argv[1:] if argv is None else argv, None))
 
 
-def _launch(argv: list[str]) -> None:
+def serve(argv: list[str]) -> None:
+    _launch(argv, AUTO)
+
+
+def _launch(argv: list[str], default_algorithm: str | None) -> None:
     configure_logging("info")
-    args = parse_flags(argv, os.environ)
+    args = parse_flags(argv, os.environ, default_algorithm)
     configure_logging(args.log_level)
     os.environ.update(thread_pool_variables(args.threads))
     if args.dp_size > 1:
@@ -71,10 +76,10 @@ def launch_one(
 
             model = start_loading(args, children)
 
-            from srt.entrypoints.app import serve
+            from srt.entrypoints import app
             from srt.entrypoints.guards.bodies import guard
 
-            serve(args, model, children, listener, own_guard or guard)
+            app.serve(args, model, children, listener, own_guard or guard)
         finally:
             _on_stop_signals(signal.SIG_IGN)
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from srt.args.server_args import AUTO, OFF
 from srt.args.values import COUNT, MAX_COUNT, MODEL, Choice, Flag, Value, flag_names
 from srt.errors import LaunchError
 from srt.speculative.drafters import DRAFTERS
@@ -25,9 +26,12 @@ _VLLM_METHODS = {
     "draft_model": "STANDALONE",
     "ngram": "NGRAM",
     **dict.fromkeys(("mtp", "qwen3_next_mtp", "qwen3_5_mtp"), "MTP"),
+    "dflash": "DFLASH",
 }
 _NGRAM_MODELS = ("[ngram]", "ngram")  # vLLM takes these in place of a draft's path
 _SPEC_TYPES = {
+    "none": OFF,
+    "draft-dflash": "DFLASH",
     "draft-simple": "STANDALONE",
     "draft-eagle3": "EAGLE3",
     "draft-mtp": "MTP",
@@ -82,6 +86,7 @@ FOREIGN_FLAGS = {
     ),
     "speculative_adaptive": Flag("in force unless a tree is given"),
     "speculative_ngram_max_bfs_breadth": Flag("NGRAM's --speculative-eagle-topk", COUNT),
+    "speculative_dflash_block_size": Flag("DFLASH: a chain of N - 1 drafts", COUNT),
 }
 
 
@@ -118,15 +123,16 @@ def translate_drafter(given: dict[str, Any]) -> None:
     if len(methods) > 1:
         raise LaunchError(f"The flags ask for {' and '.join(sorted(methods))}. Choose one.")
     if methods:
-        # Not an error, since scripts/serve and the bench put a default algorithm first.
+        # Not an error, since a wrapper may put a default algorithm first.
         method = methods.pop()
-        if (ours := given.get("speculative_algorithm", method)) != method:
+        if (ours := given.get("speculative_algorithm", method)) not in (method, AUTO):
             logger.warning("Using %s, not --speculative-algorithm %s", method, ours)
         given["speculative_algorithm"] = method
 
 
 def translate_tree(given: dict[str, Any]) -> None:
     """Rewrites the flags that shape the tree, whose meaning depends on the algorithm."""
+    _translate_block(given)
     is_ngram = given.get("speculative_algorithm") in DRAFTERS
     if breadth := given.pop("speculative_ngram_max_bfs_breadth", None):
         source = "--speculative-ngram-max-bfs-breadth"
@@ -139,6 +145,21 @@ def translate_tree(given: dict[str, Any]) -> None:
         _set(given, "speculative_eagle_topk", 1, source)
         if not is_ngram:  # whose chains are shorter where little matches
             _set(given, "speculative_num_draft_tokens", length + 1, source)
+
+
+def _translate_block(given: dict[str, Any]) -> None:
+    """SGLang gives DFlash a block size, with the root, and always has 1 for its steps and topk."""
+    flag, is_dflash = "--speculative-dflash-block-size", given["speculative_algorithm"] == "DFLASH"
+    if size := given.pop("speculative_dflash_block_size", None):
+        if not is_dflash:
+            raise LaunchError(f"{flag} is for --speculative-algorithm DFLASH.")
+        _set(given, "speculative_num_draft_tokens", size, flag)
+    size = given.get("speculative_num_draft_tokens")
+    is_chain = given.get("speculative_num_steps", 1) == given.get("speculative_eagle_topk", 1) == 1
+    if is_dflash and size and is_chain:
+        if size < 2:
+            raise LaunchError("DFlash's block counts the root, so give at least 2.")
+        given |= {"speculative_num_steps": size - 1, "speculative_eagle_topk": 1}
 
 
 def _set(given: dict[str, Any], field: str, value: object, source: str) -> None:

@@ -22,14 +22,20 @@ from srt.errors import LaunchError
 KEY_VARIABLES = {f"ALULA_{name.upper()}": flag_names(name) for name in SECRET_FIELDS}
 
 
-def parse_flags(argv: list[str], environment: MutableMapping[str, str] | None = None) -> ServerArgs:
-    """environment: gives the keys that no flag does, and loses them"""
+def parse_flags(
+    argv: list[str],
+    environment: MutableMapping[str, str] | None = None,
+    default_algorithm: str | None = None,
+) -> ServerArgs:
+    """environment: gives the keys that no flag does, and loses them
+    default_algorithm: where no flag says how to speculate
+    """
     from_argv = parse_words(argv)
     # Each source replaces what the earlier ones gave, lists too.
     given = _take_keys(environment or {})
     for path in from_argv.pop("config", []):
         given |= read_config(Path(path))
-    args = _resolve(given | from_argv)
+    args = _resolve(given | from_argv, default_algorithm)
     if (draft := args.speculative_draft_model_path) and not args.speculative_algorithm:
         algorithm = _detect_algorithm(args, draft)
         return msgspec.structs.replace(args, speculative_algorithm=algorithm)
@@ -53,7 +59,7 @@ def _take_keys(environment: MutableMapping[str, str]) -> dict[str, Any]:
     return given
 
 
-def _resolve(given: dict[str, Any]) -> ServerArgs:
+def _resolve(given: dict[str, Any], default_algorithm: str | None) -> ServerArgs:
     """Puts other servers' flags into our terms, and refuses flags that do not go together."""
     if not given.get("model_path"):
         raise LaunchError(
@@ -62,7 +68,7 @@ def _resolve(given: dict[str, Any]) -> ServerArgs:
     translate_pasted_flags(given)
     drop_ignored_flags(given)
     translate_graph_flags(given)
-    resolve_speculative_flags(given)
+    resolve_speculative_flags(given, default_algorithm)
     args = msgspec.convert(given, ServerArgs)  # which passes over the flags that have no field
     shortest, longest = args.speculative_ngram_min_match, args.speculative_ngram_max_match
     if shortest > longest:

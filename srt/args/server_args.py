@@ -14,6 +14,7 @@ from srt.args.values import COUNT, FILE, INDEX, MODEL, NAME, Choice, Flag, Value
 
 LOW_BIT_TYPES = ("sym_int8", "sym_int4", "asym_int4")  # made at load, from any checkpoint
 TREE_FIELDS = ("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens")
+AUTO, OFF = "auto", "none"  # of --speculative-algorithm. ServerArgs holds None for the second
 FOREIGN_BACKENDS = ("aiter", "fa3", "fa4", "flashinfer", "intel_amx", "trtllm_mha")  # ignored
 
 _DTYPE_ALIASES = {
@@ -56,9 +57,9 @@ _REASONING_PARSER = Choice(
 )
 _BACKEND = Choice(registry="srt.backends:BACKENDS", aliases={it: it for it in FOREIGN_BACKENDS})
 _ALGORITHM = Choice(
-    *("EAGLE", "EAGLE3", "STANDALONE", "MTP"),
+    *(AUTO, OFF, "EAGLE", "EAGLE3", "STANDALONE", "MTP", "DFLASH"),
     registry="srt.speculative.drafters:DRAFTERS",
-    aliases={"nextn": "EAGLE", "frozen_kv_mtp": "EAGLE"},
+    aliases={"nextn": "EAGLE", "frozen_kv_mtp": "EAGLE", "off": OFF},
 )
 
 
@@ -171,7 +172,12 @@ class ServerArgs(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
 
     speculative_algorithm: Annotated[
-        str | None, Flag("default: by the draft, or else none", _ALGORITHM, heading="speculation")
+        str | None,
+        Flag(
+            "default: by the draft, or else auto for `alula serve` and none for launch_server",
+            _ALGORITHM,
+            heading="speculation",
+        ),
     ] = None
     speculative_draft_model_path: Annotated[
         str | None, Flag("a head or a small model", MODEL, aliases=["--speculative-draft-model"])

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from srt.args.foreign_flags import translate_drafter, translate_tree
-from srt.args.server_args import TREE_FIELDS
+from srt.args.server_args import AUTO, OFF, TREE_FIELDS
 from srt.args.values import flag_names
 from srt.errors import LaunchError
 from srt.speculative.drafters import DRAFTERS
@@ -14,15 +14,23 @@ logger = logging.getLogger(__name__)
 _MODEL_PREFIXES = ("speculative_draft_", "speculative_token_map", "speculative_online_")
 
 
-def resolve_speculative_flags(given: dict[str, Any]) -> None:
+def resolve_speculative_flags(given: dict[str, Any], default_algorithm: str | None) -> None:
+    """With a draft's path and no algorithm, the draft's files are left to decide."""
     translate_drafter(given)
     path = given.get("speculative_draft_model_path")
     if path == "":
         raise LaunchError("--speculative-draft-model-path is empty.")
-    algorithm = given.get("speculative_algorithm")
-    if algorithm is None and path is None:
-        needless = [name for name in given if "speculative_" in name]
-        _refuse(needless, "without --speculative-algorithm")
+    algorithm = given.pop("speculative_algorithm", default_algorithm)
+    others = [name for name in given if "speculative_" in name]
+    if algorithm == OFF:
+        _refuse(others, f"with --speculative-algorithm {OFF}")
+    elif algorithm is None and path is None:
+        _refuse(others, "without --speculative-algorithm")
+    if algorithm == OFF or (algorithm == AUTO and path):
+        algorithm = None
+    elif algorithm == AUTO and "speculative_token_map" in given:
+        algorithm = "EAGLE"  # only a head takes one
+    given["speculative_algorithm"] = algorithm
     translate_tree(given)
 
     has_tree = any(name in given for name in TREE_FIELDS)

@@ -8,6 +8,7 @@ from srt.args.server_args import ServerArgs
 from srt.managers.stats import RequestStats, ServerStats
 from srt.models.config import ModelConfig
 from srt.sampling.params import SamplingParams, TokenLogprob
+from srt.speculative.drafters.model.auto import Choice
 from srt.speculative.drafters.model.source import DraftSource
 from srt.speculative.origin import Origin
 
@@ -23,6 +24,7 @@ class WorkerConfig(Message):
     args: ServerArgs
     target: ModelConfig
     draft: DraftSource | None
+    choice: Choice | None = None  # `auto`'s first, if that took no download
 
 
 class WorkerInfo(Message):

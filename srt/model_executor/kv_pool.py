@@ -71,6 +71,7 @@ class SlotSizes(NamedTuple):
     target: list[int]  # in this rank's share of the layers with no window
     windowed: list[int]  # and of the others
     drafting: list[int]  # the draft's KV, which may catch up at any time, and a head's features
+    draft_pool: int = 0  # the bytes in all of a draft's KV that is not at the target's slots
 
     @property
     def one_pool(self) -> list[int]:
@@ -83,19 +84,25 @@ class SlotSizes(NamedTuple):
 
 
 def slot_sizes(
-    target: ModelConfig, draft: ModelConfig | None, feature_bytes: int, dtype: torch.dtype
+    target: ModelConfig,
+    draft: ModelConfig | None,
+    feature_bytes: int,
+    dtype: torch.dtype,
+    draft_slots: int = 0,
 ) -> SlotSizes:
-    """`dtype` is KV's."""
+    """`dtype` is KV's. A draft with `draft_slots` has a pool of its own."""
 
     def sizes(caches: Iterable[KVCache]) -> list[int]:
         return 2 * [
             size for it in caches for size in pool_widths(it.num_heads * it.head_size, dtype)
         ]
 
+    draft_kv = sizes(draft.kv_caches if draft else ())
     return SlotSizes(
         sizes(it for it in target.kv_caches if not it.window),
         sizes(it for it in target.kv_caches if it.window),
-        [*sizes(draft.kv_caches if draft else ()), feature_bytes],
+        [*([] if draft_slots else draft_kv), feature_bytes],
+        draft_slots * sum(draft_kv),
     )
 
 
@@ -103,13 +110,15 @@ def pool_share(args: ServerArgs, kv_share: float) -> float:
     return min(kv_share, _LEARNING_SHARE) if args.speculative_online_learning else kv_share
 
 
-def room_for_pools(args: ServerArgs, device: Device, headroom: int) -> float | None:
+def room_for_pools(
+    args: ServerArgs, device: Device, headroom: int, kv_share: float | None = None
+) -> float | None:
     """In bytes, or None if the flags leave nothing to choose. Call it with the weights loaded."""
     if args.mem_fraction_static is not None:
         share = device.total_memory() * args.mem_fraction_static - device.own_memory()
         return min(share, device.free_memory() - headroom)
     if args.max_total_tokens is None:
-        return (device.free_memory() - headroom) * pool_share(args, device.kv_share)
+        return (device.free_memory() - headroom) * pool_share(args, kv_share or device.kv_share)
     return None
 
 
@@ -120,6 +129,7 @@ def choose_num_slots(
     max_useful: int,
     taken: int,
     headroom: int,
+    kv_share: float | None = None,
 ) -> int:
     """`sizes` are a slot's. Recurrent states and window slots have `taken` some of the room, and
     steps need `headroom` beside it."""
@@ -132,7 +142,7 @@ def choose_num_slots(
                 f"Use {int(max_possible)} or fewer."
             )
         max_useful = asked
-    if (room := room_for_pools(args, device, headroom)) is None:
+    if (room := room_for_pools(args, device, headroom, kv_share)) is None:
         fitting = (device.memory_limit - device.own_memory() - headroom - taken) / sum(sizes)
         if max_useful > fitting:
             raise LaunchError(

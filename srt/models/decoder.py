@@ -51,7 +51,7 @@ class Decoder:
         """
         self.config = config
         self._ops = backend.ops
-        self._feature_layers = tuple(feature_layers)
+        self.feature_layers = tuple(feature_layers)
         loader = LayerLoader.of(config, backend, positions, quantization, shard, recording)
 
         def load() -> tuple[Weight, Weight, list[Mapping[str, Weight]], Tensor]:
@@ -100,10 +100,10 @@ class Decoder:
         stream, features = self.embed(batch.token_ids), {}
         for index, layer in enumerate(self.layers):
             stream, entering = layer.run(stream, batch.layout, kv[index])
-            if index in self._feature_layers:
+            if index in self.feature_layers:
                 features[index] = entering
         logits, features[self.config.num_layers] = self.lm_head(stream, batch.output_rows)
-        return ModelOutput(logits, tuple(features[index] for index in self._feature_layers))
+        return ModelOutput(logits, tuple(features[index] for index in self.feature_layers))
 
     def embed(self, token_ids: Tensor) -> Stream:
         embedded = self._ops.embed(token_ids, self.embedding)

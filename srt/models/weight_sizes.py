@@ -4,16 +4,16 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
-from math import ceil, gcd, prod
+from math import ceil, gcd
 from typing import NamedTuple
 
 from srt.backends.cpu import memory as cpu_memory
 from srt.backends.intel_xpu import formats as xpu_formats
-from srt.layers.experts import Experts
 from srt.layers.layer import Layer
 from srt.models.config import ModelConfig
 from srt.models.mtp_weights import MtpWeights
 from srt.models.shard import WHOLE, Shard
+from srt.models.weight_counts import copies
 from srt.weights.layouts import GROUP_MULTIPLE, SYM_INT8, Layout
 from srt.weights.quantizers import SCHEMES
 from srt.weights.spec import TensorSpec
@@ -55,7 +55,7 @@ class _Sizer(NamedTuple):
                 size = 4 * len(runs[0])
                 if spec.is_matrix:
                     size = self.matrix(named(spec), runs[0], runs[1])
-                total += size * _copies(layer, spec, active)
+                total += size * copies(layer, spec, active)
         return total
 
     def table(self, spec: TensorSpec, tokens: int) -> int:
@@ -80,16 +80,6 @@ class _Sizer(NamedTuple):
         if layout is None:
             return len(outputs) * (columns + -columns % self.holding.plain_multiple) * self.itemsize
         return self.holding.matrix_bytes(layout, len(outputs), columns)
-
-
-def layer_weight_count(config: ModelConfig, active: bool = False) -> int:
-    """Of all layers, or only those that one token meets. Norms and biases are too few to count."""
-    return sum(
-        prod(spec.shape) * _copies(layer, spec, active)
-        for layer in config.layers
-        for spec in layer.weights()
-        if spec.is_matrix
-    )
 
 
 def layer_bytes(
@@ -158,13 +148,6 @@ def weight_bytes(
 def _is_tied(config: ModelConfig) -> bool:
     """Quantizers and trainers often write the output matrix out, and leave the config as it was."""
     return config.tied_embeddings and config.lm_head not in config.index
-
-
-def _copies(layer: Layer, spec: TensorSpec, active: bool) -> int:
-    """How many tensors the spec stands for, or how many of them a token reads whole."""
-    if spec.experts and isinstance(part := layer.feed_forward, Experts):
-        return part.top_k if active else part.num_experts
-    return 0 if active and spec.is_table else 1
 
 
 def _cut(layout: Layout, inputs: range) -> tuple[Layout, int]:

@@ -14,6 +14,7 @@ from huggingface_hub import errors
 
 from srt.errors import LaunchError
 from srt.weights.download_log import bar_class
+from srt.weights.pinned import UNASKED
 
 logger = logging.getLogger(__name__)
 # We ask for no file to get a repository's list, and name a missing one ourselves.
@@ -31,6 +32,8 @@ _EXPECTED = ("generation_config.json", "tokenizer.json", "tokenizer_config.json"
 
 def download(name: str, revision: str | None, optional: Sequence[str], required: Required) -> Path:
     """The copy's folder, with those of the files that the repository has. `optional`: patterns."""
+    if unasked := UNASKED.get():
+        return unasked.fetch(name, revision)
 
     def snapshot(**options: Any) -> Path:
         options |= {"revision": revision, "tqdm_class": bar_class(name)}

@@ -15,6 +15,7 @@ class MockHub(HTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.root, self.url = root, f"http://127.0.0.1:{self.server_port}"
         self.asked = []
+        self.tokens = []  # those that were sent
 
     def unplug(self):
         self.shutdown()
@@ -47,6 +48,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(self.do_HEAD())
 
     def do_HEAD(self):
+        self.server.tokens += self.headers.get_all("Authorization", [])
+        if self.path == "/api/agent-harnesses":  # which the client asks for once a day
+            return self.reply(404)
         self.server.asked.append(self.path)
         path = unquote(self.path.partition("?")[0]).removeprefix("/api/models")
         _, owner, name, action, revision, *rest = path.split("/")

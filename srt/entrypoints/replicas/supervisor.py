@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from srt.args.server_args import ServerArgs
+from srt.args.server_args import AUTO, ServerArgs
 from srt.entrypoints.app_server import AppServer
 from srt.entrypoints.guards.bodies import guard
 from srt.entrypoints.guards.connections import connection_limit
@@ -22,7 +22,9 @@ from srt.managers.supervision.children import first_of
 from srt.managers.supervision.lifeline import Child
 from srt.managers.supervision.watchdog import raise_on_stop
 from srt.models.config import load_model_config
+from srt.speculative.drafters.model.auto import next_choice
 from srt.speculative.drafters.model.source import find_draft
+from srt.weights.pinned import Unasked
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +37,16 @@ def serve_replicas(args: ServerArgs) -> None:
 
     connection_limit()  # which raises the limit on open files, for the router to inherit
     with claim_port(args.host, args.port) as public:
-        find_draft(args, load_model_config(args.model_path, args.revision))  # downloads, once
+        _download_once(args)
         asyncio.run(run())
+
+
+def _download_once(args: ServerArgs) -> None:
+    target = load_model_config(args.model_path, args.revision)
+    if args.speculative_algorithm == AUTO:
+        next_choice(args, target, Unasked())
+    else:
+        find_draft(args, target)
 
 
 class _Supervisor:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from srt.args.server_args import ServerArgs
+from srt.args.server_args import AUTO, ServerArgs
 from srt.chat.template import ChatTemplate
 from srt.errors import LaunchError
 from srt.managers.messages import WorkerConfig
@@ -14,6 +14,7 @@ from srt.managers.supervision.children import Children
 from srt.managers.tokenizer.request import SamplingOptions
 from srt.models.config import ModelConfig, load_model_config
 from srt.sampling.params import SamplingParams
+from srt.speculative.drafters.model.auto import cached_choice
 from srt.speculative.drafters.model.source import find_draft
 from srt.tokenization.model_tokenizer import ModelTokenizer
 from srt.weights.hub import fetch_tokenizer
@@ -40,7 +41,8 @@ def start_loading(args: ServerArgs, children: Children) -> ServedModel:
     """Returns while the worker is still loading."""
     logger.info("Loading %s", args.model_path)
     target = load_model_config(args.model_path, args.revision)
-    children.mailbox.send("worker", WorkerConfig(args, target, find_draft(args, target)))
+    choice = cached_choice(args, target) if args.speculative_algorithm == AUTO else None
+    children.mailbox.send("worker", WorkerConfig(args, target, find_draft(args, target), choice))
 
     folder = Path(target.folder)
     tokenizer_folder = fetch_tokenizer(args.tokenizer_path or target.folder)

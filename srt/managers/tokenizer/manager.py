@@ -64,9 +64,9 @@ class TokenizerManager:
         self.stop_reason: str | None = None
         self.metrics: Metrics | None = None
         if args.enable_metrics:
-            is_speculating = args.speculative_algorithm is not None
+            is_speculating = self.args.speculative_algorithm is not None
             self.metrics = Metrics(str(self.args.served_model_name), info.num_slots, is_speculating)
-        self._why_no_predictions = _why_no_predictions(args)
+        self._why_no_predictions = _why_no_predictions(self.args)
         self._turns = TurnFinder(model.template) if info.wants_checkpoints else None
         self._near_misses = None if args.disable_radix_cache else NearMisses(model)
         self._children = children

@@ -1,7 +1,9 @@
 """Loads the target and the draft, and sizes their pools."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -10,28 +12,24 @@ from srt.backends.base import AttentionBackend
 from srt.distributed.ranks import ALONE, Ranks
 from srt.errors import LaunchError
 from srt.managers.worker.draft_builder import Draft, DraftBuilder
+from srt.managers.worker.draft_chooser import Floor
 from srt.managers.worker.headroom import (
     GRAPH_ROWS,
     StepSize,
     measure_step,
-    prefill_chunk,
-    tree_slots,
 )
 from srt.managers.worker.piecewise import Piecewise
+from srt.managers.worker.pool_sizer import Pools, PoolSizer
 from srt.managers.worker.speculation_builder import speculation_factory
 from srt.managers.worker.step import StepRunner
-from srt.managers.worker.window_pool import WindowNeeds, choose_num_window_slots
 from srt.model_executor.device import Device
 from srt.model_executor.graphs import GraphPolicy
 from srt.model_executor.kv_pool import (
-    SlotSizes,
     allocate_caches,
-    choose_num_slots,
-    room_for_pools,
     slot_sizes,
 )
 from srt.model_executor.runner import ModelRunner
-from srt.model_executor.state_pool import NO_STATES, StatePool, choose_num_states
+from srt.model_executor.state_pool import StatePool
 from srt.models.config import ModelConfig
 from srt.models.decoder import Decoder
 from srt.models.interface import Model
@@ -54,6 +52,24 @@ class Built:
     draft: Draft | None
 
 
+@dataclass
+class Headway:
+    """What a build that fails leaves to the next, which has another draft."""
+
+    is_stuck: bool = False  # the fault was the target's, or other ranks were in mid-step
+    model: Decoder | None = None
+    pieces: Piecewise | None = None
+    # Other ranks do these once, and so must rank 0.
+    step: tuple[StepSize, int] | None = None  # the largest, and its bytes
+    pooled: tuple[ModelRunner, StatePool] | None = None
+
+    @contextmanager
+    def no_return(self, applies: bool = True) -> Iterator[None]:
+        self.is_stuck = applies
+        yield
+        self.is_stuck = False
+
+
 @dataclass(frozen=True)
 class WorkerBuilder:
     args: ServerArgs
@@ -61,35 +77,40 @@ class WorkerBuilder:
     backend: AttentionBackend
     context_length: int
     ranks: Ranks = ALONE
+    headway: Headway = field(default_factory=Headway)
 
     def build(
-        self, target: ModelConfig, draft: DraftSource | None, feature_layers: tuple[int, ...]
+        self,
+        target: ModelConfig,
+        draft: DraftSource | None,
+        feature_layers: tuple[int, ...],
+        floor: Floor | None = None,
     ) -> Built:
         """Every rank calls this. With no speculation it runs no pass, which only rank 0 may."""
         ops, head = self.backend.ops, draft.head if draft else None
         builder = draft and DraftBuilder(self.args, draft, target, self.backend, self._positions)
-        feature_layers = head.feature_layers if head else feature_layers
-        pieces = Piecewise(self.ranks.shard, self.device, self.backend) if self._is_split else None
-        model = self._load(target, feature_layers, pieces.shard if pieces else self.ranks.shard)
+        model = self.load_target(target)
+        model.feature_layers = head.feature_layers if head else feature_layers
         if builder:
             builder.load(model)
 
-        width = len(feature_layers) * target.hidden_size
-        own, small = self.ranks.shard.config(target), draft.model if draft else None
-        sizes = slot_sizes(own, small, width * ops.dtype.itemsize, ops.kv_dtype)
-        models = [own, small] if small else [own]
-        headroom = self._headroom(model, draft, models, sizes) if self.device.is_gpu else 0
-        num_slots, states, num_window_slots = self._pools(models, sizes, headroom)
-        part = pieces.around(model) if pieces else model
-        running = self.args.max_running_requests
-        runner = self._runner(
-            self.ranks.join(part), num_slots, states, running, pieces, num_window_slots
-        )
-        features = FeatureStore(self.device, ops, num_slots, width) if width else None
+        width = len(model.feature_layers) * target.hidden_size
+        runner, states = self.headway.pooled or self._pooled(model, draft, width, floor)
+        features = FeatureStore(self.device, ops, runner.num_slots, width) if width else None
         attached = builder.attach(runner, states, features, self._runner) if builder else None
         speculation = speculation_factory(self.args, runner, attached)
         step_runner = StepRunner(runner, speculation, [features] if features else [])
         return Built(step_runner, states, features, attached)
+
+    def load_target(self, target: ModelConfig) -> Decoder:
+        headway, shard = self.headway, self.ranks.shard
+        if headway.model is None:
+            with headway.no_return():
+                if self._is_split:
+                    headway.pieces = Piecewise(shard, self.device, self.backend)
+                    shard = headway.pieces.shard
+                headway.model = self._load(target, shard)
+        return headway.model
 
     @property
     def _positions(self) -> int:
@@ -101,7 +122,7 @@ class WorkerBuilder:
     def _is_split(self) -> bool:
         return self.ranks.shard.size > 1
 
-    def _load(self, target: ModelConfig, feature_layers: tuple[int, ...], shard: Shard) -> Decoder:
+    def _load(self, target: ModelConfig, shard: Shard) -> Decoder:
         quantization = target_precision(self.args, target)
         # Conversion runs passes, and PyTorch's products round otherwise.
         settings = self.args.pytorch_prefill
@@ -110,20 +131,50 @@ class WorkerBuilder:
             return Decoder(
                 *(target, self.backend, self._positions),
                 quantization=quantization,
-                feature_layers=feature_layers,
                 shard=shard,
                 recording=recording,
             )
 
-    def _headroom(
-        self, model: Decoder, draft: DraftSource | None, models: list[ModelConfig], sizes: SlotSizes
-    ) -> int:
+    def _pooled(
+        self, model: Decoder, draft: DraftSource | None, feature_width: int, floor: Floor | None
+    ) -> tuple[ModelRunner, StatePool]:
+        args, ops, headway = self.args, self.backend.ops, self.headway
+        own, small = self.ranks.shard.config(model.config), draft.model if draft else None
+        features, draft_slots = (
+            feature_width * ops.dtype.itemsize,
+            draft.own_slots(args) if draft else 0,
+        )
+        sizes = slot_sizes(own, small, features, ops.kv_dtype, draft_slots)
+        models = [own, small] if small else [own]
+        sizer = PoolSizer(args, self.device, self.ranks, models, sizes, self._positions)
+        if self.device.is_gpu:
+            with headway.no_return(self._is_split):
+                size, step = headway.step or self._measure_step(model, sizer)
+            headway.step = (size, step) if self._is_split else None
+            graphs = size.graph_bytes(args, own, draft, ops.dtype.itemsize)
+            sizer = replace(sizer, headroom=step + graphs)
+        pools = None
+        if floor:
+            sizer, pools = _reach_floor(sizer, floor)
+
+        with headway.no_return(self._is_split):
+            if pools is None or self._is_split:
+                pools = sizer.pools()
+            sizer.log_windows(pools)
+            part = pieces.around(model) if (pieces := headway.pieces) else model
+            runner = self._runner(
+                *(self.ranks.join(part), pools.num_slots, pools.states),
+                *(args.max_running_requests, pieces, pools.num_window_slots),
+            )
+        headway.pooled = (runner, pools.states) if self._is_split else None
+        return runner, pools.states
+
+    def _measure_step(self, model: Decoder, sizer: PoolSizer) -> tuple[StepSize, int]:
         """Runs the largest pass, on all ranks at once and before there are pools."""
-        args, device, ranks, own = self.args, self.device, self.ranks, models[0]
-        ops = self.backend.ops
+        args, device, ranks, ops = self.args, self.device, self.ranks, self.backend.ops
+        own, sizes = sizer.models[0], sizer.sizes
         device.release_memory()
-        # No fewer than there will be.
-        states = self._states(models, sum(sizes.one_pool), headroom=0)
+        states = sizer.states()  # with no headroom, so no fewer than there will be
         size = StepSize.largest(args, own, device.prefill_chunk, states)
         size = StepSize(ranks.largest(size.rows), ranks.largest(size.tree_rows))
         fitting = args.max_total_tokens or device.total_memory() // sum(sizes.beside_windows)
@@ -138,64 +189,8 @@ class WorkerBuilder:
             ) from error
         del caches
         device.release_memory()
-        graphs = size.graph_bytes(args, own, draft, ops.dtype.itemsize)
         logger.info("The largest step, of %d rows, takes %d MiB", size.rows, step >> 20)
-        return step + graphs
-
-    def _states(self, models: list[ModelConfig], slot_size: int, headroom: int) -> StatePool:
-        """The target is first in `models`, and on every rank."""
-        args, ranks = self.args, self.ranks
-
-        def num_states() -> int:
-            return choose_num_states(
-                args, models, slot_size, tree_slots(args), self._room(headroom)
-            )
-
-        if models[0].recurrences:
-            return StatePool.of(ranks.agree_on_size(num_states), ranks.largest(tree_slots(args)))
-        return StatePool.of(num_states(), tree_slots(args)) if models[-1].recurrences else NO_STATES
-
-    def _room(self, headroom: int) -> float:
-        device = self.device
-        if (room := room_for_pools(self.args, device, headroom)) is not None:
-            return room
-        return min(device.total_memory(), device.memory_limit) - device.own_memory() - headroom
-
-    def _num_window_slots(
-        self, target: ModelConfig, sizes: SlotSizes, headroom: int, taken: int
-    ) -> int:
-        """Rank 0 alone drafts, and other nodes may lack its flags, so needs are the largest."""
-        args, device, ranks = self.args, self.device, self.ranks
-        chunk = prefill_chunk(args, device.prefill_chunk, target)
-        if (own := WindowNeeds.of(args, target, chunk, tree_slots(args))) is None:
-            return 0
-        needs = WindowNeeds(*map(ranks.largest, own))
-        limit = device.max_allocation / max(sizes.windowed) - 1
-        return ranks.agree_on_size(
-            lambda: choose_num_window_slots(args, needs, sizes, self._room(headroom) - taken, limit)
-        )
-
-    def _pools(
-        self, models: list[ModelConfig], sizes: SlotSizes, headroom: int
-    ) -> tuple[int, StatePool, int]:
-        """The KV slots, the states and the window slots."""
-        args, states = self.args, self._states(models, sum(sizes.one_pool), headroom)
-        max_useful, taken = args.max_running_requests * self._positions, states.size(models)
-        num_window_slots = self._num_window_slots(models[0], sizes, headroom, taken)
-        taken += num_window_slots * sum(sizes.windowed)
-        own = sizes.beside_windows if num_window_slots else sizes.one_pool
-        num_slots = self.ranks.agree_on_size(
-            lambda: choose_num_slots(args, self.device, own, max_useful, taken, headroom)
-        )
-        if num_window_slots:
-            logger.info("Layers with a window have %d slots of their own", num_window_slots)
-        ratio = args.swa_full_tokens_ratio or 1
-        if sizes.windowed and (num_window_slots or num_slots) > ratio * (num_slots + 1):
-            logger.warning(
-                "Going above --swa-full-tokens-ratio %g, which holds no window and chunk",
-                ratio,
-            )
-        return num_slots, states, num_window_slots
+        return size, step
 
     def _runner(
         self,
@@ -227,3 +222,12 @@ class WorkerBuilder:
             elif self.device.pads_graphs:  # a tape cannot be cut at the collectives
                 pieces.capture(runner, max_requests, min(self.context_length, num_slots))
         return runner
+
+
+def _reach_floor(sizer: PoolSizer, floor: Floor) -> tuple[PoolSizer, Pools]:
+    """By this rank's memory alone, so that it can still give up its draft."""
+    for share in floor.kv_shares:
+        sizer = replace(sizer, kv_share=share)
+        if (pools := replace(sizer, ranks=ALONE).pools()).num_slots >= floor.tokens:
+            return sizer, pools
+    raise LaunchError(floor.fault(pools.num_slots))

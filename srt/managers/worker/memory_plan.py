@@ -31,7 +31,7 @@ from srt.utils.resources import memory_limit
 
 logger = logging.getLogger(__name__)
 
-_MIN_TOKENS = 512  # a smaller pool is of no use, unless it is asked for
+MIN_TOKENS = 512  # a smaller pool is of no use, unless it is asked for
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,8 @@ class MemoryPlan:
         target, *drafts = self._models
         features = self._feature_width * self._dtype.itemsize
         kv_dtype = resolve_kv_dtype(self.config.args, self._dtype, self._models)
-        return slot_sizes(target, next(iter(drafts), None), features, kv_dtype)
+        draft_slots = draft.own_slots(self.config.args) if (draft := self.config.draft) else 0
+        return slot_sizes(target, next(iter(drafts), None), features, kv_dtype, draft_slots)
 
     @cached_property
     def scratch(self) -> int:
@@ -129,7 +130,8 @@ class MemoryPlan:
 
     @property
     def _kv_room(self) -> float:
-        return self._room(self.scratch + self.graphs) - self.states.size(self._models)
+        taken = self.states.size(self._models) + self._sizes.draft_pool
+        return self._room(self.scratch + self.graphs) - taken
 
     @cached_property
     def _models(self) -> list[ModelConfig]:
@@ -164,6 +166,7 @@ class MemoryPlan:
         args = self.config.args
         parts = [f"weights {_size(self.weights)}"]
         parts += [f"draft {_size(self.draft)}"] if self.draft else []
+        parts += [f"its KV {_size(pool)}"] if (pool := self._sizes.draft_pool) else []
         if self.memory.is_gpu:
             parts += [f"steps {_size(self.scratch)}"]
             parts += [f"graphs {_size(self.graphs)}"] if self.graphs else []
@@ -183,13 +186,13 @@ class MemoryPlan:
 
     def check(self) -> None:
         """Log the plan, or raise LaunchError with the flags that would make it fit."""
-        if self.holds(_MIN_TOKENS):
+        if self.holds(MIN_TOKENS):
             logger.info("%s", self.describe())
             self._tell_of_short_pool()
             return
         pool = self.with_flags(max_total_tokens=None).tokens
         smaller_pool = [Cure({"max_total_tokens": pool}, pool)] if pool else []
-        cures = "; ".join(map(str, [*smaller_pool, *find_cures(self, _MIN_TOKENS)]))
+        cures = "; ".join(map(str, [*smaller_pool, *find_cures(self, MIN_TOKENS)]))
         advice = f"It would fit with: {cures}." if cures else "Free memory, or use a smaller model."
         if not self.memory.is_gpu and (limit := memory_limit()):
             advice += f" This process's cgroup (its container or service) allows {_size(limit)}."
@@ -236,6 +239,9 @@ class MemoryPlan:
     def with_flags(self, **flags: Any) -> Self:
         args = msgspec.structs.replace(self.config.args, **flags)
         return replace(self, config=msgspec.structs.replace(self.config, args=args))
+
+    def with_share(self, kv_share: float) -> Self:
+        return replace(self, memory=replace(self.memory, kv_share=kv_share))
 
     def without_draft(self) -> Self:
         return replace(self, config=msgspec.structs.replace(self.config, draft=None))

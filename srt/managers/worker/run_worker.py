@@ -22,6 +22,7 @@ from srt.utils.logs import configure_logging
 if TYPE_CHECKING:
     from srt.distributed.group import Heartbeat
     from srt.distributed.ranks import Ranks
+    from srt.managers.worker.draft_chooser import DraftChooser
     from srt.managers.worker.worker import Worker
     from srt.model_executor.device import Device
 
@@ -47,7 +48,8 @@ def run(mailbox: Mailbox) -> NoReturn:
     pulse = Pulse(mailbox.folder, mailbox.role)
     if args.nnodes == 1:  # or there is no telling how long another node makes this one wait
         pulse.expect(lifeless_seconds=args.watchdog_timeout)
-    worker = Worker(config, *_take_place(config, rank, mailbox.folder))
+    device, ranks, chooser = _take_place(config, rank, mailbox.folder)
+    worker = Worker(config, device, ranks, chooser=chooser)
     gc.freeze()  # or a full collection walks all of torch in the middle of a step
     if rank == 0 or args.node_rank:
         mailbox.send("manager", worker.info)
@@ -57,28 +59,31 @@ def run(mailbox: Mailbox) -> NoReturn:
     follow(worker.target)
 
 
-def _take_place(config: WorkerConfig, rank: int, folder: Path) -> tuple["Device", "Ranks"]:
+def _take_place(
+    config: WorkerConfig, rank: int, folder: Path
+) -> tuple["Device", "Ranks", "DraftChooser"]:
     from srt.distributed.link import time_link
     from srt.distributed.ranks import ALONE, SplitRanks, open_own_device
-    from srt.managers.worker.memory_plan import Memory, MemoryPlan
+    from srt.managers.worker.draft_chooser import DraftChooser
+    from srt.managers.worker.memory_plan import Memory
     from srt.model_executor.device import set_threads
 
     args = config.args
     set_threads(args.threads, workers_on_node(args))
     device = open_own_device(args, rank)
-    plan = MemoryPlan(config, Memory.of(device, config), rank)
+    chooser = DraftChooser(config, Memory.of(device, config), rank)
     if rank == 0:
-        plan.check()
+        chooser.plan.check()
     if args.tp_size == 1:
-        return device, ALONE
+        return device, ALONE, chooser
     ranks = SplitRanks(args, config.target, rank, device, folder)
     if rank:  # after rank 0, which holds the most and so has the best advice
-        plan.check()
+        chooser.plan.check()
     if args.nnodes > 1:
         heartbeat = ranks.group.open_heartbeat()
         threading.Thread(target=_exit_with_other_nodes, args=[heartbeat], daemon=True).start()
     time_link(ranks.group, args, config.target)
-    return device, ranks
+    return device, ranks, chooser
 
 
 def _lead(worker: "Worker", config: WorkerConfig, mailbox: Mailbox, pulse: Pulse) -> NoReturn:

@@ -1,15 +1,18 @@
 """The model worker, without its socket: the only part of the server that touches tensors."""
 
+import gc
 import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from srt.args.server_args import ServerArgs
+from srt.args.server_args import AUTO, ServerArgs
 from srt.backends.base import AttentionBackend
 from srt.distributed.ranks import ALONE, Ranks
 from srt.errors import LaunchError
@@ -25,8 +28,10 @@ from srt.managers.messages import (
     WorkerConfig,
     WorkerInfo,
 )
-from srt.managers.worker.build import WorkerBuilder
+from srt.managers.worker.build import Built, WorkerBuilder
+from srt.managers.worker.draft_chooser import DraftChooser, Floor
 from srt.managers.worker.headroom import prefill_chunk
+from srt.managers.worker.memory_plan import Memory
 from srt.managers.worker.recovery import run_within_memory
 from srt.managers.worker.requests import Job, Request
 from srt.managers.worker.window_pool import window_keys
@@ -37,6 +42,7 @@ from srt.model_executor.state_pool import StatePool
 from srt.sampling.constraint import Budget, Constraint
 from srt.sampling.grammar import GrammarError
 from srt.sampling.matchers import Grammar, Matchers
+from srt.speculative.drafters.model.auto import describe_fault
 from srt.speculative.origin import Origin
 from srt.speculative.verifier import Outcome
 from srt.training.online import OnlineLearner
@@ -54,8 +60,12 @@ class Worker:
         device: Device | None = None,
         ranks: Ranks = ALONE,
         feature_layers: tuple[int, ...] = (),
+        chooser: DraftChooser | None = None,
     ) -> None:
-        """With no head to ask for features, those of `feature_layers` are kept."""
+        """With no head to ask for features, those of `feature_layers` are kept.
+
+        chooser: made from `config`, if the caller has one
+        """
         args, target = config.args, config.target
         context_length = args.context_length or target.max_positions
         if context_length > target.max_positions:
@@ -63,30 +73,22 @@ class Worker:
                 f"--context-length {context_length} is more than the {target.max_positions} "
                 f"positions of {target.name}."
             )
-        if args.speculative_online_learning and config.draft and config.draft.head_kind:
-            trainer_class(config.draft.head_kind)  # refuses a format that has none
         device, dtype = device or open_device(args.device), resolve_dtype(args.dtype, target)
         device.limit_memory()
         backend_name, backend = device.open_backend(
             args.attention_backend, dtype, deterministic=not args.pytorch_prefill
         )
         is_deterministic = _check_determinism(args, backend_name, backend)
-        models = [ranks.shard.config(target), *([config.draft.model] if config.draft else [])]
-        backend.ops.kv_dtype = resolve_kv_dtype(args, dtype, models)
         builder = WorkerBuilder(args, device, backend, context_length, ranks)
         self.learner: OnlineLearner | None = None
         self.on_finish: list[Callable[[Request], None]] = []  # called while its slots still hold it
-        try:
-            with checked_loading(backend_name, backend, models, context_length):
-                built = builder.build(target, config.draft, feature_layers)
-            served_head = built.draft and built.draft.served_head
-            if (folder := args.speculative_online_learning) and served_head:
-                self.learner = OnlineLearner(served_head, Path(folder).expanduser())
-                built.step_runner.observers.append(self.learner.recorder)
-                self.on_finish.append(self.learner.collect)
-            built.step_runner.capture()
-        except torch.OutOfMemoryError as error:
-            raise LaunchError(f"{target.name} does not fit in the device's memory.") from error
+        build = partial(self._build, backend_name, feature_layers)
+        if args.speculative_algorithm == AUTO:
+            chooser = chooser or DraftChooser(config, Memory.of(device, config))
+            built = _build_with_fall_backs(build, builder, chooser, backend_name)
+            config = chooser.config
+        else:
+            built = build(builder, config, None)
         self.step_runner, self.features = built.step_runner, built.features
         self._states = built.states
         self.target = self.step_runner.target
@@ -100,6 +102,8 @@ class Worker:
         resolved_args: dict[str, bool | int | str | None] = {
             "threads": device.threads,
             "enable_deterministic_inference": is_deterministic,
+            "speculative_algorithm": config.args.speculative_algorithm,
+            "speculative_draft_model_path": config.args.speculative_draft_model_path,
         }
         if built.states.num_states:
             resolved_args["max_mamba_cache_size"] = built.states.num_states
@@ -119,6 +123,32 @@ class Worker:
             num_window_slots=self.target.num_window_slots,
             window_keys=window_keys(target),
         )
+
+    def _build(
+        self,
+        backend_name: str,
+        feature_layers: tuple[int, ...],
+        builder: WorkerBuilder,
+        config: WorkerConfig,
+        floor: Floor | None,
+    ) -> Built:
+        args, target, draft, backend = config.args, config.target, config.draft, builder.backend
+        if args.speculative_online_learning and draft and draft.head_kind:
+            trainer_class(draft.head_kind)  # refuses a format that has none
+        models = [builder.ranks.shard.config(target), *([draft.model] if draft else [])]
+        backend.ops.kv_dtype = resolve_kv_dtype(args, backend.ops.dtype, models)
+        try:
+            with checked_loading(backend_name, backend, models, builder.context_length):
+                built = replace(builder, args=args).build(target, draft, feature_layers, floor)
+            served_head = built.draft and built.draft.served_head
+            if (folder := args.speculative_online_learning) and served_head:
+                self.learner = OnlineLearner(served_head, Path(folder).expanduser())
+                built.step_runner.observers.append(self.learner.recorder)
+                self.on_finish.append(self.learner.collect)
+            built.step_runner.capture()
+        except torch.OutOfMemoryError as error:
+            raise LaunchError(f"{target.name} does not fit in the device's memory.") from error
+        return built
 
     @torch.inference_mode()
     def step(self, plan: StepPlan) -> StepResult:
@@ -248,6 +278,34 @@ class Worker:
                 if origins[node] == Origin.MODEL:
                     token_ids[node] = None
         return TracedTree(token_ids, outcome.tree.parents, origins, outcome.path)
+
+
+def _build_with_fall_backs(
+    build: Callable[[WorkerBuilder, WorkerConfig, Floor | None], Built],
+    builder: WorkerBuilder,
+    chooser: DraftChooser,
+    backend_name: str,
+) -> Built:
+    headway, backend = builder.headway, builder.backend
+    while True:
+        try:
+            built = build(builder, chooser.config, chooser.floor)
+        except Exception as error:
+            if headway.is_stuck or not chooser.can_fall_back:
+                raise
+            fault = describe_fault(error)
+        else:
+            chooser.announce()
+            return built
+        gc.collect()  # only now does no traceback hold the draft and the pools
+        builder.device.release_memory()
+        if headway.model is None:  # if the fault is the target's, no other draft is worth fetching
+            args, target = chooser.config.args, chooser.config.target
+            models = [builder.ranks.shard.config(target)]
+            backend.ops.kv_dtype = resolve_kv_dtype(args, backend.ops.dtype, models)
+            with checked_loading(backend_name, backend, models, builder.context_length):
+                builder.load_target(target)
+        chooser.fall_back(fault, may_draft=headway.pooled is None)
 
 
 def _check_determinism(args: ServerArgs, name: str, backend: AttentionBackend) -> bool:

@@ -3,6 +3,7 @@
 import logging
 import os
 import shlex
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +14,10 @@ from srt.models.config import ModelConfig
 from srt.models.heads.folder import read_settings
 from srt.models.heads.formats.graft import untrainable_family
 from srt.models.heads.formats.mtp import MtpConfig, why_no_head
+from srt.models.lineage import Lineage
 from srt.utils.files import write_atomically
 from srt.weights.hub import fetch_head
+from srt.weights.settings_files import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +39,20 @@ PUBLISHED_HEADS = {
     "openai/gpt-oss-20b": "RedHatAI/gpt-oss-20b-speculator.eagle3",
     "openai/gpt-oss-120b": "nvidia/gpt-oss-120b-Eagle3-v3",
 }
+BLOCK_DRAFTERS = {
+    "meta-llama/llama-3.1-8b-instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
+    "meta-llama/meta-llama-3.1-8b-instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
+    "qwen/qwen3-4b": "z-lab/Qwen3-4B-DFlash-b16",
+    "qwen/qwen3-8b": "z-lab/Qwen3-8B-DFlash-b16",
+    "qwen/qwen3-coder-30b-a3b-instruct": "z-lab/Qwen3-Coder-30B-A3B-DFlash",
+    **{
+        f"qwen/qwen3.5-{size.lower()}": f"z-lab/Qwen3.5-{size}-DFlash"
+        for size in ("4B", "9B", "27B", "35B-A3B", "122B-A10B")
+    },
+    "qwen/qwen3.8-27b": "z-lab/Qwen3.8-27B-DFlash2",
+    "openai/gpt-oss-20b": "z-lab/gpt-oss-20b-DFlash",
+    "openai/gpt-oss-120b": "z-lab/gpt-oss-120b-DFlash",
+}
 ASSISTANTS = {
     f"google/gemma-4-{size.lower()}-it": f"google/gemma-4-{size}-it-assistant"
     for size in ("E2B", "E4B", "12B", "26B-A4B", "31B")
@@ -45,7 +62,7 @@ ASSISTANTS = {
 @dataclass(frozen=True)
 class KnownHead:
     # The user trained the first two.
-    origin: Literal["new", "earlier", "built-in", "assistant", "shipped", "published"]
+    origin: Literal["new", "earlier", "built-in", "assistant", "shipped", "published", "small"]
     name: str  # as --speculative-draft-model-path takes it
     folder: str | None = None  # if the name is not its folder's
 
@@ -81,26 +98,46 @@ def forget_head(target: ModelConfig) -> None:
 
 def trained_head(target: ModelConfig) -> KnownHead | None:
     """The one that `remember_head` noted."""
-    if not (note := _note_for(target)).exists():
+    try:
+        folder = Path(os.fsdecode(_note_for(target).read_bytes()).replace("\0", ""))
+    except (FileNotFoundError, NotADirectoryError):
         return None
-    folder = Path(os.fsdecode(note.read_bytes()))
+    except OSError as error:
+        logger.warning("The note of a head that you trained cannot be read: %s", error)
+        return None
     if _was_trained_for(folder, target):
         return KnownHead("earlier", str(folder.resolve()))
     logger.warning("The head that you trained for this model is no longer in %s", folder)
     return None
 
 
-def stock_head(target: ModelConfig) -> KnownHead | None:
-    """Its own MTP head or its assistant, or else a shipped one, or else a published one."""
+def stock_heads(target: ModelConfig) -> Iterator[KnownHead]:
+    """Its own MTP head or its assistant, then shipped ones, then published ones."""
     if not why_no_head(target):
-        return KnownHead("built-in", target.name, target.folder)
-    if name := ASSISTANTS.get(target.name.lower()):
-        return KnownHead("assistant", name)
+        yield KnownHead("built-in", target.name, target.folder)
+    is_copy_of = Lineage(target).is_copy_of
+    yield from (KnownHead("assistant", it) for name, it in ASSISTANTS.items() if is_copy_of(name))
     for config in sorted(SHIPPED_HEADS.glob("*/config.json")):
-        if _was_trained_for(config.parent, target):
-            return KnownHead("shipped", str(config.parent))
-    name = PUBLISHED_HEADS.get(target.name.lower())
-    return KnownHead("published", name) if name else None
+        name = _named_target(config.parent).get("name")
+        if _was_trained_for(config.parent, target) or (name and is_copy_of(name)):
+            yield KnownHead("shipped", str(config.parent))
+    for table in (PUBLISHED_HEADS, BLOCK_DRAFTERS):
+        names = dict.fromkeys(it for name, it in table.items() if is_copy_of(name))
+        yield from (KnownHead("published", name) for name in names)
+
+
+def stock_head(target: ModelConfig) -> KnownHead | None:
+    return next(stock_heads(target), None)
+
+
+def choose_block_drafter(target: ModelConfig) -> Path:
+    for head in stock_heads(target):
+        if head.name in BLOCK_DRAFTERS.values():
+            logger.info("Using the published drafter %s", head.name)
+            return head.fetch()
+    raise LaunchError(
+        f"No DFlash drafter is known for {target.name}. Give --speculative-draft-model-path."
+    )
 
 
 def choose_head(target: ModelConfig, wants_mtp: bool = False) -> Path:
@@ -122,7 +159,7 @@ def choose_head(target: ModelConfig, wants_mtp: bool = False) -> Path:
     if wants_mtp or target.mtp_layers:
         problem = f"{why_no_head(target)} Otherwise any"
     graft = (
-        "    (with a small model of its family, --kind graft --sibling SMALL_MODEL does better)\n"
+        "    (with a small model, --kind graft --sibling SMALL_MODEL does better)\n"
     )
     raise LaunchError(
         f"{problem} one of these will do:\n"
@@ -139,12 +176,15 @@ def _note_for(target: ModelConfig) -> Path:
     return data_folder() / "default-heads" / target.fingerprint
 
 
-def _was_trained_for(folder: Path, target: ModelConfig) -> bool:
+def _named_target(folder: Path) -> Settings:
     try:
         settings = read_settings(folder)
     except LaunchError:
-        return False
-    named = settings.get("alula", settings).get("target")
-    return isinstance(named, dict) and (
-        target.name == named.get("name") or target.fingerprint == named.get("fingerprint")
-    )
+        return {}
+    own = settings.get("alula", settings)
+    return named if isinstance(own, dict) and isinstance(named := own.get("target"), dict) else {}
+
+
+def _was_trained_for(folder: Path, target: ModelConfig) -> bool:
+    named = _named_target(folder)
+    return target.name == named.get("name") or target.fingerprint == named.get("fingerprint")

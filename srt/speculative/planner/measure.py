@@ -11,7 +11,7 @@ from srt.backends.layout import PADDING_SLOT
 from srt.model_executor.batch import Segment, StateUse, build_batch
 from srt.model_executor.runner import ModelRunner
 from srt.models.heads.base import Head
-from srt.models.weight_sizes import layer_weight_count
+from srt.models.weight_counts import layer_weight_count
 from srt.speculative.planner.cost import Measurement, knot_rows
 
 MAX_MEASURED_ROWS = 128

@@ -16,6 +16,7 @@ from srt.utils.files import cache_folder, write_atomically
 from srt.weights.formats.gguf_header import read_header
 from srt.weights.formats.gguf_index import (
     INDEX_FILE,
+    NAMES_FILE,
     ROPE_DIVISORS,
     TOKENIZER_REFUSAL_FILE,
 )
@@ -25,9 +26,11 @@ from srt.weights.settings_files import Settings
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 6  # part of a folder's name: raise it when the same file would give other contents
+_VERSION = 7  # part of a folder's name: raise it when the same file would give other contents
 _CHECKSUMS_FILE = "checksums.json"
 _UNAPPLIED_FILE = "unapplied-sampling.txt"
+# Not `general.base_model`, which in a fine-tune is its parent.
+_NAME_KEYS = ("general.name", "general.source.repo_url", "general.source.huggingface.repository")
 _SAMPLING = {
     "temperature": "general.sampling.temp",
     "top_k": "general.sampling.top_k",
@@ -105,6 +108,7 @@ def _describe_model(files: list[Path]) -> _Contents:
         "config.json": json.dumps(config, indent=2),
         "generation_config.json": json.dumps(generation_config, indent=2),
         INDEX_FILE: msgspec.json.encode(index).decode(),
+        NAMES_FILE: "\n".join(str(metadata[key]) for key in _NAME_KEYS if key in metadata),
         _UNAPPLIED_FILE: ", ".join(key for key in sampling if key not in _SAMPLING.values()),
     }
 

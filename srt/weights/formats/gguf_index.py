@@ -9,6 +9,7 @@ from srt.weights.formats.stored import StoredTensor
 
 INDEX_FILE = "gguf-index.json"
 TOKENIZER_REFUSAL_FILE = "no-tokenizer.txt"  # why the index has no tokenizer beside it
+NAMES_FILE = "names.txt"  # what the file calls the model, a name on each line
 ROPE_DIVISORS = "rope_freqs.weight"  # a setting that is stored as a tensor, and not indexed
 
 

@@ -244,7 +244,7 @@ def test_the_server_is_told_of_the_gpu(environment, monkeypatch, gpus, flags, co
     pretend(monkeypatch, **gpus)
     (path := environment.project / "server.yaml").write_text(config)
     flags = ["--config", str(path), *flags.split()]
-    assert prepare.prepare_server(environment, flags)[1:] == [*flags, *added.split()]
+    assert prepare.prepare_server(environment, flags)[2:] == [*flags, *added.split()]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -259,7 +259,7 @@ def test_a_config_in_a_pipe_is_left_for_the_server(environment, monkeypatch):
     pretend(monkeypatch, intel=True)
     os.mkfifo(pipe := environment.project / "pipe")
     flags = ["--config", str(pipe)]
-    assert prepare.prepare_server(environment, flags)[1:] == flags
+    assert prepare.prepare_server(environment, flags)[2:] == flags
 
 
 def test_of_two_gpus_the_installed_builds_is_served(environment, monkeypatch):
@@ -286,11 +286,11 @@ def test_arm_says_that_it_skips_sycl(environment, monkeypatch, capsys):
 
 def test_the_default_model_is_served_only_when_none_is_named(environment):
     def served(flags):
-        return " ".join(prepare.prepare_server(environment, flags.split())[1:])
+        program, command, *words = prepare.prepare_server(environment, flags.split())
+        assert (Path(program).name, command) == ("alula", "serve")
+        return " ".join(words)
 
-    assert served("--port 1") == (
-        "--model-path HuggingFaceTB/SmolLM2-1.7B-Instruct --speculative-algorithm EAGLE --port 1"
-    )
+    assert served("--port 1") == "--model-path HuggingFaceTB/SmolLM2-1.7B-Instruct --port 1"
     for flags in ("--model-path m --port 1", "--model m", "--model=m", "--model-p m"):
         assert served(flags) == flags
     for flags in ("m --port 1", "-m m", "-hf a/b:Q4_0", "--hf-repo=a/b", "--model_path m"):

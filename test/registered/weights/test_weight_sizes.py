@@ -11,10 +11,10 @@ from srt.models.config import load_model_config
 from srt.models.decoder import Decoder
 from srt.models.shard import WHOLE, Shard
 from srt.models.weight_cache.plain_data import flatten
+from srt.models.weight_counts import layer_weight_count
 from srt.models.weight_sizes import (
     AS_STORED,
     HOLDINGS,
-    layer_weight_count,
     read_bytes,
     weight_bytes,
 )

@@ -6,16 +6,17 @@ from pathlib import Path
 
 import msgspec
 
-from srt.args.server_args import ServerArgs
+from srt.args.server_args import AUTO, ServerArgs
 from srt.errors import LaunchError
 from srt.models.config import ModelConfig, load_model_config
-from srt.models.heads.catalog import choose_head
+from srt.models.heads.catalog import choose_block_drafter, choose_head
 from srt.models.heads.configs import HeadConfig, TrainedFor
 from srt.models.heads.folder import is_head, read_head_config
 from srt.models.heads.formats import HEAD_FORMATS
 from srt.models.heads.formats.graft import GraftConfig
 from srt.models.heads.formats.mtp import why_no_head
 from srt.models.heads.learning_folder import LearningFolder
+from srt.models.lineage import Lineage
 from srt.speculative.drafters import DRAFTERS
 from srt.speculative.drafters.translation.pool import pool_slots
 from srt.weights.hub import fetch_file, fetch_head
@@ -44,12 +45,14 @@ class DraftSource(msgspec.Struct, frozen=True):
 
 
 def find_draft(args: ServerArgs, target: ModelConfig) -> DraftSource | None:
+    """`auto` has none until `next_choice` has put an algorithm in its place."""
     if args.speculative_algorithm is None and not why_no_head(target):
         logger.info("This model has a draft head. --speculative-algorithm EAGLE would use it")
-    if args.speculative_algorithm in (None, *DRAFTERS):
+    if args.speculative_algorithm in (None, AUTO, *DRAFTERS):
         return None
     standalone = args.speculative_algorithm == "STANDALONE"
-    if folder := _learned_folder(args, target):
+    if folder := learned_folder(args, target):
+        logger.info("Going on from the head that was learned in %s", folder)
         source = _head(args, target, folder)
     elif standalone:
         source = _standalone(args, target)
@@ -81,19 +84,20 @@ def _standalone(args: ServerArgs, target: ModelConfig) -> DraftSource:
     return DraftSource(model, "", head.kind, msgspec.json.encode(head))
 
 
-def _learned_folder(args: ServerArgs, target: ModelConfig) -> Path | None:
+def learned_folder(args: ServerArgs, target: ModelConfig) -> Path | None:
     if args.speculative_online_learning is not None:
         # Refused here before anything loads. The worker, which writes there, then holds it.
         path = Path(args.speculative_online_learning).expanduser()
         with closing(LearningFolder(path, TrainedFor.of(target))) as folder:
             if folder.has_head:
-                logger.info("Going on from the head that was learned in %s", path)
                 return path
     return None
 
 
 def _head_folder(args: ServerArgs, target: ModelConfig) -> Path:
     name, revision = args.speculative_draft_model_path, args.speculative_draft_model_revision
+    if name is None and args.speculative_algorithm == "DFLASH":
+        return choose_block_drafter(target)
     if name is None:
         return choose_head(target, wants_mtp=args.speculative_algorithm == "MTP")
     if name == args.model_path and revision in (None, args.revision):
@@ -110,7 +114,7 @@ def _head(args: ServerArgs, target: ModelConfig, folder: Path) -> DraftSource:
         )
     if args.tp_size > 1 or args.speculative_token_map:  # rank 0 holds only some of its rows
         head = head.with_own_lm_head()
-    if head.target and head.target.fingerprint != target.fingerprint:
+    if head.target and not _is_for(head.target, target):
         logger.warning(
             "The head was trained for other weights (%s). It will guess well only if %s is close "
             "to them",
@@ -118,6 +122,12 @@ def _head(args: ServerArgs, target: ModelConfig, folder: Path) -> DraftSource:
             target.name,
         )
     return DraftSource(model, str(folder), head.kind, msgspec.json.encode(head))
+
+
+def _is_for(trained_for: TrainedFor, target: ModelConfig) -> bool:
+    if trained_for.fingerprint == target.fingerprint:
+        return True
+    return bool(target.quantized) and Lineage(target).is_copy_of(trained_for.name)
 
 
 def same_tokenizer(target: ModelConfig, draft: ModelConfig) -> bool:
