@@ -21,9 +21,11 @@ def main(argv: list[str]) -> int:
         "--kind",
         type=str.lower,
         choices=TRAINERS,
-        help="default: graft with --sibling, else mtp if the model has that head, else eagle3",
+        help="default: graft with --sibling, else the first of mtp, graft and eagle3 at hand",
     )
-    add("--sibling", help="for a graft: a small model with the target's tokenizer")
+    add(
+        "--sibling", help="for a graft: any small model; default: the one that a server drafts with"
+    )
     add("--minutes", type=float, default=60, help="to make data and learn (default: %(default)s)")
     add("--output", type=_path, help="the head's folder; default: in ~/.local/share/alula/heads")
     add("--data", type=_path, help="conversations or plain text; default: the target writes some")
@@ -33,8 +35,6 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
 
     args.kind = args.kind or ("graft" if args.sibling else None)
-    if args.kind == "graft" and not args.sibling:
-        raise LaunchError("--kind graft needs --sibling: a small model with the same tokenizer.")
     if args.kind != "graft" and args.sibling:
         raise LaunchError(f"--sibling is for --kind graft, not {args.kind}.")
     for flag in ("minutes", "examples", "epochs"):

@@ -8,6 +8,7 @@ from pathlib import Path
 from srt.errors import LaunchError
 from srt.models.config import ModelConfig
 from srt.models.heads.catalog import (
+    BLOCK_DRAFTERS,
     KnownHead,
     forget_head,
     remember_head,
@@ -16,6 +17,7 @@ from srt.models.heads.catalog import (
 )
 from srt.training.held_out import CHAIN_DEPTH, HeldOut
 from srt.training.output_folder import OutputFolder
+from srt.training.siblings import default_sibling
 
 Scores = dict[KnownHead, float]
 
@@ -30,9 +32,15 @@ def settle_default(
     if trained is None:  # or a note that names the emptied --output would adopt the new head
         forget_head(target)
     default = trained or stock
-    # An assistant reads the target's KV, which examples do not hold.
-    rivals = [it for it in (trained, stock) if it and it.origin != "assistant"]
-    scores = _store_and_score(output, held_out, write, rivals)
+    rivals = [it for it in (trained, stock) if it and _can_be_scored(it)]
+    scores = _score(rivals, held_out)
+    # With no head at hand, a server drafts with a small model as it is.
+    if (stock is None or (stock in rivals and stock not in scores)) and (
+        small := _score_small_model(target, held_out)
+    ):
+        [stock], scores = small, scores | small
+        default = trained or stock
+    scores = _store_and_score(output, held_out, write, rivals, scores)
     [new] = (head for head in scores if head.origin == "new")
     print(f"Wrote the head to {new.name}. Keep {output.work} to train on with more --minutes.")
 
@@ -42,7 +50,7 @@ def settle_default(
     best = next((it for it in lasting if default and it.name == default.name), lasting[0])
     if best == stock:
         forget_head(target)
-    if default and default.origin == "assistant":
+    if default and not _can_be_scored(default):
         is_default = False
         print(f"{default.name} stays the default. Compare the two with `alula bench`.")
     else:
@@ -50,20 +58,26 @@ def settle_default(
     if len(ranked) > 1:
         print(f"Tokens a round with {CHAIN_DEPTH} drafts, on {held_out.tokens:,} held-out tokens:")
         for head in ranked:
-            print(f"  {scores[head]:.3f}  the {head.origin} head, {head.name}")
+            print(f"  {scores[head]:.3f}  the {_title(head)}, {head.name}")
     if is_default:
         verb = "stays" if best == default else "becomes"
         reason = f", since no other is over {_TIE:.0%} better" if len(ranked) > 1 else ""
-        print(f"The {best.origin} head {verb} the default{reason}.")
+        print(f"The {_title(best)} {verb} the default{reason}.")
     for head in ranked:
-        words = ["launch_server", "--model-path", target.name, "--speculative-algorithm", "EAGLE"]
-        if head != best or not is_default:
+        is_small = head.origin == "small"
+        words = ["launch_server", "--model-path", target.name, "--speculative-algorithm"]
+        words += ["STANDALONE" if is_small else "EAGLE"]
+        if head != best or not is_default or is_small:
             words += ["--speculative-draft-model-path", head.name]
-        print(f"This serves with the {head.origin} head: {shlex.join(words)}")
+        print(f"This serves with the {_title(head)}: {shlex.join(words)}")
 
 
 def _store_and_score(
-    output: OutputFolder, held_out: HeldOut, write: Callable[[Path], None], rivals: list[KnownHead]
+    output: OutputFolder,
+    held_out: HeldOut,
+    write: Callable[[Path], None],
+    rivals: list[KnownHead],
+    scores: Scores,
 ) -> Scores:
     """Of the new head and an earlier one in --output, the worse is left as the runner-up.
     A tie goes to the new one, which has learned from more."""
@@ -74,14 +88,30 @@ def _store_and_score(
 
     is_second = folder != output.path
     if is_second and earlier not in rivals:
-        rivals = [*rivals, earlier]
-    scores = _score(rivals, held_out)
+        scores = scores | _score([earlier], held_out)
     scores[new] = held_out.tokens_a_round(folder) if scores else 0
     if is_second and _keeps_up(scores[new], scores.get(earlier, 0)):
         output.swap_heads()
         moved = {new: replace(new, name=earlier.name), earlier: replace(earlier, name=new.name)}
         return {moved.get(head, head): score for head, score in scores.items()}
     return scores
+
+
+def _can_be_scored(head: KnownHead) -> bool:
+    """An assistant reads the target's KV, which examples do not hold. No trainer drafts blocks."""
+    return head.origin != "assistant" and head.name not in BLOCK_DRAFTERS.values()
+
+
+def _score_small_model(target: ModelConfig, held_out: HeldOut) -> Scores:
+    if not (found := default_sibling(target)):
+        return {}
+    model, _ = found
+    print(f"Comparing with the untrained small model, {model.name}.")
+    return {KnownHead("small", model.name): held_out.of_small_model(model)}
+
+
+def _title(head: KnownHead) -> str:
+    return "small model" if head.origin == "small" else f"{head.origin} head"
 
 
 def _keeps_up(score: float, other: float) -> bool:

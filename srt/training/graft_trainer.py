@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,24 +14,43 @@ from srt.models.config import ModelConfig
 from srt.models.decoder import open_checkpoint, read_embedding, read_final_norm, read_unembedding
 from srt.models.heads.base import Tensors
 from srt.models.heads.configs import TrainedFor
+from srt.models.heads.correction_factors import HINDSIGHT_DEPTHS
 from srt.models.heads.formats.graft import (
     FEATURE_EPS,
-    HINDSIGHT_DEPTHS,
     RECALL,
     GraftConfig,
 )
 from srt.models.layer_loader import read_layer
+from srt.speculative.drafters.model.hindsight import paired_logits
 from srt.training.examples import Example
 from srt.training.lora import DOWN_RATE, add_lora, lora_rate, new_factors
 from srt.training.recall import fit_recall
+from srt.training.sibling_text import SiblingText, Translator
 from srt.training.torch_layer import attention_biases, rms_norm, run_layer
-from srt.training.trainer import DraftRows, Parameters, Trainer, sampled_features
+from srt.training.trainer import DraftRows, Parameters, Trainer, Verdicts, sampled_features
 from srt.weights.checkpoint import widen
 
 # Chosen by held-out loss. At ten times these, a head ends up worse than its sibling.
 _PROJECTION_RATE = 4e-4  # of the size of the stream that it joins
 _HINDSIGHT_RATE = 2e-3
 _RECALL_EXAMPLES = 32
+
+
+class RootLogits(NamedTuple):
+    """What hindsight has at each root, in the order of the text."""
+
+    positions: Tensor  # [roots], of the token before the target's last
+    target: Tensor  # [roots, vocabulary]
+    own: Tensor
+    following: Tensor  # [roots], the token that `own` was a guess at
+
+
+class GraftRows(NamedTuple):
+    rows: DraftRows
+    text: SiblingText
+    text_rows: Tensor  # [rows], each one's place in `text`
+    past: RootLogits
+    at_root: Tensor  # [rows], each one's place in `past`
 
 
 class GraftTrainer(Trainer):
@@ -42,21 +62,29 @@ class GraftTrainer(Trainer):
     def plan(
         cls, trained_for: TrainedFor, target: ModelConfig, sibling: ModelConfig | None
     ) -> tuple[GraftConfig, ModelConfig]:
-        assert sibling, "the command demands one"
+        assert sibling, "the recipe finds one"
         return GraftConfig.untrained(target, sibling), sibling
 
     def _prepare(self, samples: Sequence[Example]) -> None:
         sibling, target, device = self._config, self._target, self.device
-        self._sample = samples[0].to(device)
+        self._text = Translator(it) if (it := self._translation) else SiblingText.unchanged
+        self._sample = self._text(samples[0].to(device))
         # The projection is learned on centred and scaled features, and stored for raw ones.
         features = self._normalize(sampled_features(samples).to(device))
         spread, self._mean = torch.std_mean(features, dim=0, correction=0)
         self._spread = spread + 0.1 * spread.mean() + 1e-6
         self._embedding = read_embedding(sibling).to(device)
-        self._unembedding = read_unembedding(sibling)[: target.vocab_size].to(device, self.dtype)
         self._final_norm = read_final_norm(sibling).to(device, torch.float32)
-        target_unembedding = read_unembedding(target)[: sibling.vocab_size]
-        self._target_unembedding = target_unembedding.to(device, self.dtype)
+        # Both have a row for each of the draft's logits. `_gaps` is -inf where the target has none.
+        own, targets = read_unembedding(sibling), read_unembedding(target)
+        self._gaps: Tensor | None = None
+        if self._translation:
+            target_ids = torch.from_numpy(self._translation.target_ids)
+            targets = targets[target_ids.clamp(min=0)]
+            self._gaps = torch.where(target_ids < 0, -torch.inf, 0).to(device)
+        self._unembedding = own[: len(targets)].to(device, self.dtype)
+        self._target_unembedding = targets[: len(own)].to(device, self.dtype)
+        del own, targets
         self._layers: list[dict[str, Tensor]] = []
         checkpoint = open_checkpoint(sibling)
         for index, layer in enumerate(sibling.layers):
@@ -106,7 +134,7 @@ class GraftTrainer(Trainer):
 
     def rates(self, parameters: Parameters) -> dict[str, float]:
         with torch.no_grad(), self.precision():
-            stream = self._lower_layers(parameters, self._sample)
+            stream = self._lower_layers(parameters, self._sample.token_ids)
         joining = _PROJECTION_RATE * float(stream.abs().median())
         rates = {"projection.up": joining, "projection.bias": joining}
         rates |= {"hindsight.target": _HINDSIGHT_RATE, "hindsight.own": _HINDSIGHT_RATE}
@@ -120,67 +148,91 @@ class GraftTrainer(Trainer):
         }
 
     def forward(self, parameters: Parameters, example: Example, exact: bool) -> Sequence[DraftRows]:
-        """Runs the text with features, as draft-extend does, and then runs of it again without,
+        return [self.draft(parameters, example, exact).rows]
+
+    def draft(self, parameters: Parameters, example: Example, exact: bool) -> GraftRows:
+        """Runs the text with features, as draft-extend does, and then chains of it again without,
         as deeper drafts do. Below the graft layer the two are the same rows."""
-        length, config = len(example), self._config
-        positions, depths = self._rows(example, offset=0 if exact else random.randrange(self.depth))
-        roots = positions - depths
-        visible = torch.where(
-            depths == 0,
-            positions <= roots[:, None],
-            (roots == roots[:, None]) & (depths <= depths[:, None]),
-        )
-        biases = attention_biases(config, visible, positions[:, None] - positions, self.dtype)
-        stream = self._lower_layers(parameters, example)
-        grafted = self._project(parameters, F.pad(example.features[:-1], (0, 0, 1, 0)))
-        stream = torch.cat([stream + grafted, stream[positions[length:]]])
-        for index in range(self.head.graft_layer, config.num_layers):
-            stream = self._run_layer(parameters, index, stream, positions, biases[index])
+        text = self._text(example)
+        rows, roots = self._rows(example, text, 0 if exact else random.randrange(self.depth))
+        normed = self._run(parameters, example, text, rows, roots)
 
         # The tokens that are likely anywhere in the text stand in for the whole vocabulary.
         known = len(self._unembedding)
-        vocabulary = torch.arange(known, device=self.device) if exact else example.next_ids.unique()
+        vocabulary = torch.arange(known, device=self.device) if exact else text.next_ids.unique()
         vocabulary = vocabulary[vocabulary < known]
-        counted = (example.weights[positions] > 0) & (roots > 0)
-        before, at_before = (roots[counted] - 1).unique(return_inverse=True)
-        normed = rms_norm(stream, self._final_norm, config.norm_eps)
+        columns = slice(None) if exact else vocabulary
+        # A row inside a target's token has the features that chose that token, so it is no root.
+        counted = (text.rows_before(roots) >= 0) & text.is_whole[roots]
+        counted &= (example.weights[text.positions[rows]] > 0) & (text.next_probs[rows, 0] > 0)
+        rows, roots = rows[counted], roots[counted]
 
-        depths, columns = depths[counted], slice(None) if exact else vocabulary
-        own = (
-            normed[counted] + parameters["hindsight.own"][depths, None] * normed[before][at_before]
+        distinct, at_root = roots.unique(return_inverse=True)
+        before, own_rows = text.positions[distinct] - 1, text.rows_before(distinct)
+        target = self._target_logits(example.features[before], columns)
+        own = F.linear(normed[own_rows], self._unembedding[columns])
+        if self._gaps is not None:
+            target, own = paired_logits(target + self._gaps[columns], own.float()).unbind(1)
+        logits = F.linear(normed[counted], self._unembedding[columns])
+        steps = (rows - roots).clamp(max=HINDSIGHT_DEPTHS - 1)[:, None]
+        logits = logits + parameters["hindsight.target"][steps] * target[at_root]
+        logits = logits + parameters["hindsight.own"][steps] * own[at_root]
+
+        positions, labels = text.positions[rows], (text.next_ids[rows], text.next_probs[rows])
+        depths = (positions - text.positions[roots]).clamp(max=self.depth - 1)
+        drafted = DraftRows(positions, depths, logits, vocabulary, labels=labels)
+        past = RootLogits(before, target, own, text.token_ids[own_rows + 1])
+        return GraftRows(drafted, text, rows, past, at_root)
+
+    def _judge(self, parameters: Parameters, example: Example) -> Iterable[Verdicts]:
+        found = self.draft(parameters, example, exact=True)
+        by_row = found.rows.verdicts(example)
+        return [found.text.judge(example, found.text_rows, by_row, self.depth)]
+
+    def _rows(self, example: Example, text: SiblingText, offset: int) -> tuple[Tensor, Tensor]:
+        """Each row's place in `text` and its root's: the whole text, then the chains in answers."""
+        rows, roots = torch.arange(len(text), device=self.device), text.roots(self.depth, offset)
+        again = (rows > roots) & (example.weights[text.positions[roots]] == example.weights.max())
+        return torch.cat([rows, rows[again]]), torch.cat([rows, roots[again]])
+
+    def _run(
+        self,
+        parameters: Parameters,
+        example: Example,
+        text: SiblingText,
+        rows: Tensor,
+        roots: Tensor,
+    ) -> Tensor:
+        """What the output matrix reads."""
+        config, steps = self._config, rows - roots
+        visible = torch.where(
+            steps == 0,
+            rows <= roots[:, None],
+            (roots == roots[:, None]) & (steps <= steps[:, None]),
         )
-        hindsight = self.target_logits(example.features[before], columns)[at_before]
-        logits = F.linear(own, self._unembedding[columns])
-        logits = logits + parameters["hindsight.target"][depths, None] * hindsight
-        return [DraftRows(positions[counted], depths, logits, vocabulary)]
+        biases = attention_biases(config, visible, rows[:, None] - rows, self.dtype)
+        stream = self._lower_layers(parameters, text.token_ids)
+        grafted = self._project(parameters, F.pad(example.features, (0, 0, 1, 0))[text.owners])
+        stream = torch.cat([stream + grafted, stream[rows[len(text) :]]])
+        for index in range(self.head.graft_layer, config.num_layers):
+            stream = self._run_layer(parameters, index, stream, rows, biases[index])
+        return rms_norm(stream, self._final_norm, config.norm_eps)
 
-    def target_logits(self, features: Tensor, columns: Tensor | slice = slice(None)) -> Tensor:
+    def _target_logits(self, features: Tensor, columns: Tensor | slice) -> Tensor:
         normed = self._normed_by_target(features[:, -self._target.hidden_size :])
         logits, cap = F.linear(normed, self._target_unembedding[columns]), self._target.logit_cap
         return cap * torch.tanh(logits / cap) if cap else logits
 
-    def _lower_layers(self, parameters: Parameters, example: Example) -> Tensor:
+    def _lower_layers(self, parameters: Parameters, token_ids: Tensor) -> Tensor:
         """The stream that enters the graft layer."""
-        config, positions = self._config, torch.arange(len(example), device=self.device)
+        config, positions = self._config, torch.arange(len(token_ids), device=self.device)
         distances = positions[:, None] - positions
         biases = attention_biases(config, distances >= 0, distances, self.dtype)
-        embedded = self._embedding[example.token_ids.clamp(max=config.vocab_size - 1)]
+        embedded = self._embedding[token_ids.clamp(max=config.vocab_size - 1)]
         stream = embedded.float() * config.embedding_multiplier
         for index in range(self.head.graft_layer):
             stream = self._run_layer(parameters, index, stream, positions, biases[index])
         return stream
-
-    def _rows(self, example: Example, offset: int) -> tuple[Tensor, Tensor]:
-        """Each row's position and depth: the whole text, then the runs within answers."""
-        text = torch.arange(len(example), device=self.device)
-        depths = (text + offset) % self.depth
-        roots = text - depths
-        again = (
-            (depths > 0)
-            & (roots >= 0)
-            & (example.weights[roots.clamp(min=0)] == example.weights.max())
-        )
-        return torch.cat([text, text[again]]), F.pad(depths[again], (len(text), 0))
 
     def _project(self, parameters: Parameters, features: Tensor) -> Tensor:
         narrow = F.linear(self._scaled(features), parameters["projection.down"])

@@ -7,10 +7,14 @@ from pathlib import Path
 from srt.backends.cpu.threads import threads_for_pytorch
 from srt.model_executor.device import Device
 from srt.models.config import ModelConfig
+from srt.models.heads.base import Tensors
+from srt.models.heads.configs import HeadConfig
 from srt.models.heads.folder import read_head_config
+from srt.models.heads.formats.graft import GraftConfig
 from srt.training.data_generator import DataGenerator
 from srt.training.examples import ANSWER_WEIGHT, Example, ExampleFolder, steps_of
 from srt.training.fit import split_examples
+from srt.training.siblings import translation_for
 from srt.training.starts import Start
 from srt.training.trainer import Agreement
 from srt.training.trainers import trainer_class
@@ -38,14 +42,24 @@ class HeldOut:
         self._target, self._device = target, device
 
     def tokens_a_round(self, folder: Path) -> float:
-        """From a chain of its head's drafts. One that cannot be loaded raises LaunchError."""
+        """Of the target's, from a chain of drafts. A head that cannot load raises LaunchError."""
         head, model = read_head_config(folder, self._target)
-        tensors, new_trainer = head.read_weights(folder, model), trainer_class(head.kind)
+        trainer_class(head.kind)  # refuses a format that has none, before its weights are read
+        return self._score(head, model, head.read_weights(folder, model))
+
+    def of_small_model(self, model: ModelConfig) -> float:
+        """Likewise, as the graft that changes nothing."""
+        head = GraftConfig.untrained(self._target, model)
+        return self._score(head, model, head.untrained_tensors(model))
+
+    def _score(self, head: HeadConfig, model: ModelConfig, tensors: Tensors) -> float:
         if not self._examples:
             return 1.0
+        new_trainer, target = trainer_class(head.kind), self._target
+        translation = translation_for(head, model, target)
         examples = self._with_features(head.feature_layers)
         with threads_for_pytorch():
-            trainer = new_trainer(head, model, self._target, examples, self._device.torch)
+            trainer = new_trainer(head, model, target, examples, self._device.torch, translation)
             found = trainer.agreement(trainer.start_from(tensors), examples)
         return Agreement(found.hits[:CHAIN_DEPTH], found.tokens[:CHAIN_DEPTH]).chain_length
 

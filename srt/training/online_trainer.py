@@ -22,7 +22,7 @@ class OnlineTrainer:
     def __init__(self, served: ServedHead, samples: Sequence[Example]) -> None:
         head, target = served.head, served.target
         self._trainer = trainer_class(head.kind)(
-            head, served.model, target.config, samples, target.device.torch
+            head, served.model, target.config, samples, target.device.torch, served.translation
         )
         self._served = served
         tensors = self._trainer.ready_to_learn(served.read_weights(), samples)

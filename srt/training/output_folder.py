@@ -10,11 +10,13 @@ from srt.models.heads.tensor_files import HEAD_FILES
 from srt.training.run_state import OTHER_OUTPUT, MadeFrom, RunState, find_run
 from srt.utils.files import naming_errors, write_together
 
+WORK = "work"
+
 
 class OutputFolder:
     def __init__(self, path: Path, made_from: MadeFrom) -> None:
         self.path = path
-        self.work = path / "work"
+        self.work = path / WORK
         self.runner_up = self.work / "runner-up"  # the worse of the last two heads
         self._made_from = made_from
 

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from srt.backends.cpu.threads import threads_for_pytorch
 from srt.errors import LaunchError
 from srt.model_executor.device import open_device
-from srt.models.config import load_model_config
+from srt.models.config import ModelConfig, load_model_config
 from srt.models.heads.base import Tensors
 from srt.models.heads.catalog import data_folder
 from srt.models.heads.configs import TrainedFor
@@ -26,8 +26,9 @@ from srt.training.default_head import settle_default
 from srt.training.examples import steps_of
 from srt.training.fit import Fit, split_examples
 from srt.training.held_out import HeldOut
-from srt.training.output_folder import OutputFolder
-from srt.training.run_state import RunState
+from srt.training.output_folder import WORK, OutputFolder
+from srt.training.run_state import RunState, kind_of_run
+from srt.training.siblings import default_sibling, translation_for
 from srt.training.starts import MAX_TOKENS, Start, Starts
 from srt.training.stopwatch import Stopwatch
 from srt.training.trainers import trainer_class
@@ -52,11 +53,13 @@ class _Run:
     def __init__(self, args: Namespace) -> None:
         self._device = open_device(args.device)
         target = load_model_config(args.model_path)
-        args.kind = args.kind or ("eagle3" if why_no_head(target) else "mtp")
+        args.kind, sibling, revision = _what_to_train(args, target)
         self._args, self._trainer_class = args, trainer_class(args.kind)
-        sibling = load_model_config(args.sibling) if args.sibling else None
         trained_for = TrainedFor.of(target)
         self._head, self._model = self._trainer_class.plan(trained_for, target, sibling)
+        if revision:
+            self._head = replace(self._head, sibling_revision=revision)
+        self._translation = translation_for(self._head, self._model, target)
         self._since_download = Stopwatch()
         self._starts = Starts(target, args.data)
         self._starts.check()
@@ -67,8 +70,7 @@ class _Run:
             "--sibling": sibling.fingerprint if sibling else None,
             "--data": _digest(args.data) if args.data else None,
         }
-        path = args.output or data_folder() / "heads" / f"{Path(target.name).name}-{args.kind}"
-        self._output = OutputFolder(path, made_from)
+        self._output = OutputFolder(_output_path(args, target, args.kind), made_from)
 
     def train(self) -> None:
         seconds = 60 * self._args.minutes
@@ -137,13 +139,42 @@ class _Run:
         random.seed(0)
         samples = next(steps_of(load(learned), _SAMPLE_TOKENS))
         trainer = self._trainer_class(
-            self._head, self._model, self._target, samples, self._device.torch
+            self._head, self._model, self._target, samples, self._device.torch, self._translation
         )
         fit = Fit(trainer, trainer.initial_tensors(samples, load(learned)), state)
         del samples
         print(f"In the end: {fit.run(clock, seconds, self._args.epochs or trainer.max_epochs)}")
         self._head = trainer.head  # which may have chosen its vocabulary
         return trainer.finish(fit.optimizer.parameters, load(held_out))
+
+
+def _what_to_train(
+    args: Namespace, target: ModelConfig
+) -> tuple[str, ModelConfig | None, str | None]:
+    """The kind, and a graft's sibling with its revision."""
+    if args.sibling:
+        return "graft", load_model_config(args.sibling), None
+    if args.kind not in (None, "graft"):
+        return args.kind, None, None
+    if args.kind is None and not why_no_head(target):
+        return "mtp", None, None
+    # The same command goes on with its run, also if that began with no small model at hand.
+    begun = _output_path(args, target, "eagle3")
+    if args.kind is None and kind_of_run(begun / WORK) == "eagle3":
+        print(f"Going on with the run of --kind eagle3 in {begun}.")
+        return "eagle3", None, None
+    if found := default_sibling(target):
+        print(f"Training a graft on {found[0].name}. --sibling names another small model.")
+        return "graft", *found
+    if args.kind:
+        raise LaunchError(
+            f"--kind graft needs --sibling: no small model is at hand for {target.name}."
+        )
+    return "eagle3", None, None
+
+
+def _output_path(args: Namespace, target: ModelConfig, kind: str) -> Path:
+    return args.output or data_folder() / "heads" / f"{Path(target.name).name}-{kind}"
 
 
 def _digest(path: Path) -> str:

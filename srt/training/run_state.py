@@ -1,6 +1,7 @@
 """What a training run keeps on disk, so that the same command goes on after a kill."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -97,6 +98,14 @@ def find_run(folder: Path, made_from: MadeFrom) -> RunProgress | None:
         if progress.made_from.get(flag) != value:
             raise LaunchError(f"The run in {folder} had another {flag}. {OTHER_OUTPUT}")
     return progress
+
+
+def kind_of_run(folder: Path) -> str | None:
+    """The --kind of the run in `folder`, if one can be read there."""
+    with suppress(OSError, LaunchError):
+        if is_plain_file(folder / _PROGRESS):
+            return _read_progress(folder / _PROGRESS).made_from.get("--kind")
+    return None
 
 
 def _own_files(folder: Path) -> list[Path]:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from srt.models.decoder import read_final_norm
 from srt.models.heads.base import Tensors
 from srt.models.heads.configs import HeadConfig, TrainedFor
 from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
+from srt.tokenization.translation import Translation
 from srt.training.examples import ANSWER_WEIGHT, Example
 from srt.training.starts import MAX_TOKENS
 from srt.training.torch_layer import rms_norm
@@ -30,9 +32,26 @@ class DraftRows:
     positions: Tensor  # [rows]; each row guesses the token after this one
     depths: Tensor  # [rows], 0 for a row that had the target's own features
     logits: Tensor  # [rows, len(vocabulary)]
-    vocabulary: Tensor  # the target's id of each logit
+    vocabulary: Tensor  # the id of each logit: the target's, or that in `labels`
     importance: float = 1.0
     extra_loss: Tensor | None = None  # [rows]
+    labels: tuple[Tensor, Tensor] | None = None  # by row, in place of the example's own
+
+    def wanted(self, example: Example) -> tuple[Tensor, Tensor]:
+        """Ids, best first, and the target's probabilities for them. Each is [rows, candidates]."""
+        return self.labels or (example.next_ids[self.positions], example.next_probs[self.positions])
+
+    def verdicts(self, example: Example) -> "Verdicts":
+        is_right = self.vocabulary[self.logits.argmax(1)] == self.wanted(example)[0][:, 0]
+        return Verdicts(self.positions, self.depths, is_right)
+
+
+class Verdicts(NamedTuple):
+    """On guesses at the target's first choice. Each is [guesses]."""
+
+    positions: Tensor
+    depths: Tensor
+    is_right: Tensor
 
 
 @dataclass(frozen=True)
@@ -80,10 +99,11 @@ class Trainer(ABC):
         target: ModelConfig,
         samples: Sequence[Example],
         device: torch.device,
+        translation: Translation | None = None,
     ) -> None:
-        """`samples` give the scales of the features."""
+        """`samples` give the scales of the features. `translation` is for another tokenizer."""
         self.head, self.device, self.dtype = head, device, compute_dtype(device)
-        self._config, self._target = model, target
+        self._config, self._target, self._translation = model, target, translation
         tables = RotationTables(model.attentions, 2 * MAX_TOKENS, device)
         self._rotations = [*map(tables.of, model.attentions)]
         self._target_norm = read_final_norm(target).to(device)
@@ -155,13 +175,15 @@ class Trainer(ABC):
         hits, tokens = torch.zeros(2, self.depth, device=self.device)
         with self.precision():
             for example in (example.to(self.device) for example in examples):
-                for rows in self.forward(parameters, example, exact=True):
-                    counts = example.weights[rows.positions] == ANSWER_WEIGHT
-                    first_choice = rows.vocabulary[rows.logits.argmax(1)]
-                    right = first_choice == example.next_ids[rows.positions, 0]
-                    hits.index_add_(0, rows.depths, (right & counts).float())
-                    tokens.index_add_(0, rows.depths, counts.float())
+                for positions, depths, is_right in self._judge(parameters, example):
+                    counts = example.weights[positions] == ANSWER_WEIGHT
+                    hits.index_add_(0, depths, (is_right & counts).float())
+                    tokens.index_add_(0, depths, counts.float())
         return Agreement(hits.cpu(), tokens.cpu())
+
+    def _judge(self, parameters: Parameters, example: Example) -> Iterable[Verdicts]:
+        """One verdict for each of the target's tokens at each depth that it was drafted at."""
+        return (it.verdicts(example) for it in self.forward(parameters, example, exact=True))
 
     @torch.no_grad()
     def _logit_gradients(self, example: Example, rows: DraftRows, weights: Tensor) -> Tensor:
@@ -169,10 +191,12 @@ class Trainer(ABC):
 
         Autograd would take a quarter of a small head's training time to find the same.
         """
-        columns = rows.vocabulary.new_full((self._target.vocab_size,), -1)
+        num_ids = max(self._target.vocab_size, self._config.vocab_size)
+        columns = rows.vocabulary.new_full((num_ids,), -1)
         columns[rows.vocabulary] = torch.arange(len(rows.vocabulary), device=self.device)
-        candidates = columns[example.next_ids[rows.positions]]
-        wanted = example.next_probs[rows.positions] ** (1 / SCORE_TEMPERATURE)
+        next_ids, next_probs = rows.wanted(example)
+        candidates = columns[next_ids]
+        wanted = next_probs ** (1 / SCORE_TEMPERATURE)
         wanted = torch.nn.functional.normalize(wanted * (candidates >= 0), p=1, dim=1)
         errors = (rows.logits / SCORE_TEMPERATURE).softmax(1)
         errors.scatter_add_(1, candidates.clamp(min=0), -wanted.to(errors))

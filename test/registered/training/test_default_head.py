@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import constants
 from safetensors.torch import load_file
 
 from srt.backends.cpu.ops import CpuOps
@@ -17,10 +18,12 @@ from srt.errors import LaunchError
 from srt.models.config import load_model_config
 from srt.models.heads import catalog
 from srt.models.heads.catalog import choose_head, remember_head
-from srt.training import trainer
+from srt.training import siblings, trainer
 from srt.training.eagle_trainer import EagleTrainer
 from srt.training.optimizer import Optimizer
+from srt.weights.pinned import Pin
 from support.ci_register import register_cpu_ci, run_file
+from support.mock_hub import COMMIT, cache_by_hand
 from support.plain_graft import PlainGraft
 from support.released_files import enter_a_copy, plant, train
 from support.tiny_models import edit_tensors
@@ -34,6 +37,7 @@ BARELY, WELL = "--examples 2 --epochs 1", "--examples 21 --epochs 2"
 def _in_a_copy(tmp_path, monkeypatch):
     enter_a_copy(tmp_path, monkeypatch)
     monkeypatch.setattr(catalog, "SHIPPED_HEADS", Path("shipped").absolute())
+    monkeypatch.setattr(catalog.Lineage, "is_copy_of", lambda _, name: name == "target")
     monkeypatch.setattr(EagleTrainer, "loss_tokens_a_step", 1)  # more steps from few examples
     letters = random.Random(1).choices
     rows = ({"text": "".join(letters(string.ascii_lowercase, k=100))} for _ in range(21))
@@ -45,7 +49,7 @@ def default():
 
 
 def scores(output):
-    found = re.findall(r"(\d\.\d+)  the (\w+) head", output)
+    found = re.findall(r"(\d\.\d+)  the (\w+) (?:head|model)", output)
     return {origin: float(score) for score, origin in found}
 
 
@@ -150,13 +154,67 @@ def test_a_published_head_is_compared_if_it_can_be_had(monkeypatch, capsys, is_r
     assert ("someone/head cannot be fetched" in capsys.readouterr().out) != is_reachable
 
 
-def test_an_assistant_stays_the_default(monkeypatch, capsys):
-    monkeypatch.setitem(catalog.ASSISTANTS, "target", "someone/assistant")
+@pytest.mark.parametrize("table", ["ASSISTANTS", "BLOCK_DRAFTERS"])
+def test_a_head_that_cannot_be_scored_stays_the_default(monkeypatch, capsys, table):
+    monkeypatch.setitem(getattr(catalog, table), "target", "someone/assistant")
     assert train(f"--output head {BARELY}") == 0
     assert catalog.trained_head(load_model_config("target")) is None
     output = capsys.readouterr().out
     assert "someone/assistant stays the default" in output
     assert Path(draft_path_to_serve(output, "new")).samefile("head")
+
+
+@pytest.fixture
+def small_model(monkeypatch):
+    """Makes a folder the cached hub model that a server would draft with."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache := Path("hub").absolute()))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    def choose(name):
+        if (folder := Path(name)).exists():
+            cache_by_hand(folder, cache, [it.name for it in folder.iterdir()])
+        pin = Pin(f"owner/{name}", COMMIT, "MIT", megabytes=1, num_weights=1)
+        monkeypatch.setattr(siblings, "small_models", lambda _: [pin])
+
+    return choose
+
+
+def test_with_no_kind_a_graft_is_trained_on_the_servers_small_model(small_model, capsys):
+    small_model("sibling")
+    assert train(f"--output head {BARELY}") == 0
+    settings = json.loads(Path("head/config.json").read_text())
+    assert (settings["sibling"], settings["sibling_revision"]) == ("owner/sibling", COMMIT)
+    found = scores(capsys.readouterr().out)
+    assert found["new"] == pytest.approx(found["small"], abs=0.03)
+
+
+def test_a_head_that_is_worse_than_the_small_model_is_not_the_default(small_model, capsys):
+    small_model("target")
+    assert train(f"--output head {BARELY} --kind eagle3") == 0
+    assert catalog.trained_head(load_model_config("target")) is None
+    output = capsys.readouterr().out
+    assert "The small model stays the default" in output
+    assert "STANDALONE --speculative-draft-model-path owner/target" in output
+
+    # The run goes on as it began, with or without its --kind.
+    assert train(f"--output head {BARELY} --epochs 2") == 0
+    assert "Going on with the run of --kind eagle3" in capsys.readouterr().out
+
+
+def test_a_head_that_is_better_than_the_small_model_is_the_default(small_model, capsys):
+    shutil.copytree("target", "small")
+    edit_tensors(Path("small"), {"model.norm.weight": -torch.ones(32)})
+    small_model("small")
+    assert train(f"--output head {WELL} --kind eagle3") == 0
+    assert default() == "head"
+    assert scores(capsys.readouterr().out).keys() == {"new", "small"}
+
+
+def test_a_small_model_that_cannot_be_had_is_passed_over(small_model, capsys):
+    small_model("missing")
+    assert train(f"--output head {BARELY}") == 0
+    assert default() == "head"
+    assert "The small model owner/missing is passed over" in capsys.readouterr().out
 
 
 def test_more_training_replaces_a_head_only_with_a_better_one(monkeypatch, capsys):

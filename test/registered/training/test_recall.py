@@ -17,12 +17,14 @@ def drawn(rows, factors):
 
 def test_planted_factors_are_found():
     planted = torch.tensor([0.9, 0.3, -0.4, 0], dtype=torch.float64)
-    torch.testing.assert_close(best_factors(*drawn(8000, planted)), planted, atol=0.04, rtol=0)
+    found = best_factors(*drawn(8000, planted), prior=torch.zeros(3))
+    torch.testing.assert_close(found, planted, atol=0.04, rtol=0)
 
 
 def test_a_few_tokens_change_little():
-    factors = best_factors(*drawn(2, torch.tensor([1, 3, -3], dtype=torch.float64)))
-    assert 0 < factors[1:].abs().max() < 0.2
+    prior = torch.tensor([-0.5, 0.5])
+    factors = best_factors(*drawn(2, torch.tensor([1, 3, -3], dtype=torch.float64)), prior)
+    assert 0 < (factors[1:] - prior).abs().max() < 0.2
 
 
 if __name__ == "__main__":

@@ -9,20 +9,17 @@ from srt.errors import LaunchError
 from srt.models.config import ModelConfig, load_model_config
 from srt.models.heads.base import Head, HeadParts, Tensors
 from srt.models.heads.configs import HeadConfig, Size, TrainedFor, portable_name
+from srt.models.heads.correction_factors import HINDSIGHT_DEPTHS, RECALL_TERMS, SMALL_MODEL_FACTORS
 from srt.models.heads.tensor_files import Shapes, check_tensors, read_tensors, write_head
 from srt.weights.settings_files import Settings
 
 FEATURE_EPS = 1e-6
-HINDSIGHT_DEPTHS = 4
-RECALL, RECALL_SHAPE = "hindsight.recall", (5, 2)
+RECALL, RECALL_SHAPE = "hindsight.recall", (RECALL_TERMS, 2)
 
 _FORMAT = "alula-graft"
 # Version 1 has no hindsight.recall and no rejection_share. Up to 2 there is no sibling_revision,
 # and the sibling has the target's tokenizer.
 _VERSION = 3
-_FIRST_HINDSIGHT = (0.22, 0.11, 0.08, 0.06)
-# Examples hold no trees to learn it from. A fit on trees for SmolLM2-1.7B's own prompts gave 0.52.
-_REJECTION_SHARE = 0.5
 
 
 class GraftConfig(
@@ -66,7 +63,7 @@ class GraftConfig(
             projection_rank=min(384, target.hidden_size),
             graft_layer=sibling.num_layers * 2 // 3,
             update_rank=8,
-            rejection_share=_REJECTION_SHARE,
+            rejection_share=SMALL_MODEL_FACTORS.rejection_share,  # examples hold no trees
         )
 
     @classmethod
@@ -128,8 +125,10 @@ class GraftConfig(
         import torch
 
         tensors = {name: torch.zeros(shape) for name, shape in self.shapes(model).items()}
-        tensors["hindsight.target"] = torch.tensor(_FIRST_HINDSIGHT)
-        tensors["hindsight.own"] = -tensors["hindsight.target"]
+        for side, whose in enumerate(("target", "own")):
+            by_depth = [pair[side] for pair in SMALL_MODEL_FACTORS.hindsight]
+            tensors[f"hindsight.{whose}"] = torch.tensor(by_depth, dtype=torch.float32)
+        tensors[RECALL] = torch.tensor(SMALL_MODEL_FACTORS.recall, dtype=torch.float32)
         return tensors
 
     def read_weights(self, folder: Path, model: ModelConfig) -> Tensors:
