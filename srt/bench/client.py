@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import httpx2
@@ -79,6 +79,7 @@ class Client:
     def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
         """`url` is what OpenAI's client calls the base URL."""
         self.model, self._api_key = model, api_key
+        self.clock: Callable[[], float] = time.perf_counter
         self._url = url
         authorization = {"Authorization": f"Bearer {api_key}".strip()} if api_key else {}
         self.http = httpx2.Client(
@@ -111,7 +112,7 @@ class Client:
             "stream_options": {"include_usage": True},
         }
         pieces, arrivals, usage, is_done = [], [], None, False
-        url, sent = f"{self._url}/chat/completions", time.perf_counter()
+        url, sent = f"{self._url}/chat/completions", self.clock()
         with self._request("POST", url, body | prompt.extra_body) as response:
             for data in read_events(response):
                 if is_done := data == "[DONE]":
@@ -123,8 +124,8 @@ class Client:
                 usage = chunk.usage or usage
                 if chunk.choices and (delta := chunk.choices[0].delta) and delta.text:
                     pieces.append(delta.text)
-                    arrivals.append(time.perf_counter())
-        ended = time.perf_counter()
+                    arrivals.append(self.clock())
+        ended = self.clock()
         if usage is None:
             raise LaunchError(
                 "The server's answer broke off."

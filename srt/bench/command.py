@@ -39,6 +39,7 @@ def main(argv: list[str]) -> int:
         options.random_seed,
         options.concurrency,
         options.repeats,
+        options.cold,
     )
     command = ["alula", "bench", *_without_keys(argv)]
     journal = open_journal(journal_path, command, workload, len(servers))
@@ -128,7 +129,7 @@ def _parser() -> argparse.ArgumentParser:
         usage="%(prog)s [flags] [server flags]",
         description="Compare servers in turns: a plain and a speculative one, or those listed.",
         epilog="Other flags go to the servers: see `alula serve --help`. The defaults are "
-        f"--model-path {lineup.DEFAULT_MODEL} and, if none is listed, EAGLE.",
+        f"--model-path {lineup.DEFAULT_MODEL} and, if none is listed, auto speculation.",
         allow_abbrev=False,  # or --attention-backend would be taken for ours
     )
     add = parser.add_argument
@@ -139,6 +140,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--random-seed", type=int, default=0, metavar="N", help="of each request; default: 0")
     add("--concurrency", type=COUNT, metavar="N", default=1, help="requests at once; default: 1")
     add("--repeats", type=COUNT, metavar="N", default=1, help="with fresh servers; default: 1")
+    add("--cold", action="store_true", help="time the first request too: send no warm-up")
     add("--output", type=Path, metavar="FILE", help="also write JSON, and go on after a kill")
     add("--chart", type=_SVG, metavar="FILE.svg", help="also draw the speeds")
 

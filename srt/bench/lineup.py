@@ -81,7 +81,9 @@ def line_up_given(given: list[Server | tuple[str, list[str]]], flags: list[str])
 
 def line_up_default(flags: list[str], backends: list[str]) -> list[Server]:
     """Plain decoding and speculation, on each of the backends if any are listed."""
-    args = _parse(["--speculative-algorithm=EAGLE", *flags])
+    args = _parse(flags, "EAGLE" if backends else "auto")  # fixed trees need a model
+    if args.speculative_algorithm is None:
+        raise LaunchError("With no speculation there is nothing to compare. List a --setting.")
     if not backends:
         speculative = Server(str(args.speculative_algorithm), launch=args, baseline=0)
         return [Server("plain", launch=_plain(args), is_reference=True), speculative]
@@ -111,10 +113,10 @@ def to_flags(args: ServerArgs) -> list[str]:
     return flags
 
 
-def _parse(flags: list[str]) -> ServerArgs:
+def _parse(flags: list[str], default_algorithm: str | None = None) -> ServerArgs:
     if any(flag.partition("=")[0] == "--config" for flag in flags):
         raise LaunchError("--config cannot be used: give the bench the flags themselves.")
-    args = parse_flags(_DEFAULT_FLAGS + flags)
+    args = parse_flags(_DEFAULT_FLAGS + flags, None, default_algorithm)
     if args.api_key or args.dp_size > 1 or args.nnodes > 1:
         raise LaunchError(
             "--api-key, --dp-size and --nnodes cannot be used: the bench starts one server here."

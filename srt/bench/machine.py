@@ -3,11 +3,10 @@
 import contextlib
 import os
 import platform
-import re
 from importlib import metadata
-from pathlib import Path
 
 from srt import __version__
+from srt.utils.resources import cpu_name
 
 _PACKAGES = ("torch", "transformers", "triton", "triton-xpu", "intel-extension-for-pytorch")
 _VARIABLE_PREFIXES = ("ALULA_CPU_ISA", "OMP_", "TRITON_INTERPRET", "ONEAPI_DEVICE_SELECTOR")
@@ -24,7 +23,7 @@ def describe_machine(device: str, threads: int) -> dict[str, str]:
     facts = {
         "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
         "system": platform.platform(),
-        "cpu": f"{_cpu_name()} ({torch.backends.cpu.get_cpu_capability()})",
+        "cpu": f"{cpu_name()} ({torch.backends.cpu.get_cpu_capability()})",
         "threads": str(threads),
     }
     if device != "cpu":
@@ -32,10 +31,3 @@ def describe_machine(device: str, threads: int) -> dict[str, str]:
     if names := sorted(name for name in os.environ if name.startswith(_VARIABLE_PREFIXES)):
         facts["environment"] = " ".join(f"{name}={os.environ[name]}" for name in names)
     return facts
-
-
-def _cpu_name() -> str:
-    with contextlib.suppress(OSError):
-        if match := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
-            return match[1]
-    return platform.machine()

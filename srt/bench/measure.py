@@ -1,6 +1,5 @@
 """Sends prompts to one server, and works out its speeds."""
 
-import time
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
@@ -20,6 +19,7 @@ class Workload(msgspec.Struct):
     seed: int
     concurrency: int
     repeats: int = 1
+    is_cold: bool = False  # with no warm-up
 
 
 class Trial(msgspec.Struct):
@@ -67,14 +67,19 @@ def send(client: Client, prompts: list[Prompt], workload: Workload) -> list[Time
         return list(pool.imap(ask, prompts))
 
 
+def warm_up(client: Client, workload: Workload) -> None:
+    if not workload.is_cold:
+        send(client, [WARM_UP], workload)
+
+
 def take_turn(
     client: Client, prompts: list[Prompt], workload: Workload, trial: Trial, is_ours: bool
 ) -> None:
     """Adds to the trial, unless it fails. Only our own server counts its rounds."""
     before = client.server_info() if is_ours else {}
-    started = time.perf_counter()
+    started = client.clock()
     answers = send(client, prompts, workload)
-    seconds = time.perf_counter() - started
+    seconds = client.clock() - started
     if is_ours:
         trial.server_info = client.server_info()
         [old], [new] = before["internal_states"], trial.server_info.pop("internal_states")

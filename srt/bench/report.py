@@ -64,11 +64,13 @@ def _compare(run: Run, trials: list[Trial], baselines: list[Trial]) -> None:
 
 def format_report(report: Report, expects_same_texts: bool) -> str:
     measured = [(run, run.measurement) for run in report.runs if run.measurement]
+    workload = report.workload
+    is_in_detail = workload.repeats > 1 or workload.concurrency > 1 or workload.is_cold
     sections = [
         _configuration(report, measured[0][1]),
         _summary_table(measured),
         _group_table(measured),
-        _ratio_table(report.runs) if report.workload.repeats > 1 else [],
+        _ratio_table(report.runs) if is_in_detail else [],
         [f"NOTE: {printable(note)}" for note in report.notes],
         _verdict(report.runs, expects_same_texts),
     ]
@@ -79,6 +81,7 @@ def describe_workload(workload: Workload) -> str:
     return (
         f"{len(workload.prompts)} prompts, {workload.concurrency} at a time, up to "
         f"{workload.max_tokens} tokens each, temperature {workload.temperature:g}"
+        f"{', from a cold start' if workload.is_cold else ''}"
     )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -17,10 +18,14 @@ from msgspec.structs import replace
 
 from srt.args.parser import KEY_VARIABLES
 from srt.args.server_args import ServerArgs
+from srt.bench.interleaving import Gate
 from srt.bench.lineup import PORT, to_flags
 from srt.errors import LaunchError
+from srt.managers.supervision.children import make_socket_folder
 from srt.managers.supervision.lifeline import signal_on_close
+from srt.speculative.planner.cache import CACHE_VARIABLE
 from srt.utils.files import naming_errors
+from srt.utils.turn_taking import SOCKET_VARIABLE
 
 _STOP_SECONDS = 10
 _IDLE_CORES = 0.25  # a server that takes more than this with no request is busy
@@ -32,6 +37,7 @@ class ServerProcess:
     url: str
     process: psutil.Process
     launch_seconds: float
+    gate: Gate | None  # of our own server
 
     def peak_memory(self) -> int:
         """The sum of its processes' peak resident sizes, in bytes."""
@@ -67,20 +73,39 @@ def running_server(launch: ServerArgs | list[str]) -> Iterator[ServerProcess]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     environment = {name: it for name, it in os.environ.items() if name not in KEY_VARIABLES}
-    if isinstance(launch, ServerArgs):
-        # The server must import what we do, and not what lies in the working folder.
-        environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-        flags = to_flags(replace(launch, port=port))
-        command = [sys.executable, "-P", "-m", "srt.launch_server", *flags]
-    else:
-        command = [word.replace(PORT, str(port)) for word in launch]
-    url, started = f"http://127.0.0.1:{port}", time.perf_counter()
-    with _running(command, environment) as process, httpx2.Client(trust_env=False) as http:
-        while not _is_ready(http, url):
-            if process.poll() is not None:
-                raise LaunchError("The server did not start. Its message is above.")
-            time.sleep(0.1)
-        yield ServerProcess(url, psutil.Process(process.pid), time.perf_counter() - started)
+    with contextlib.ExitStack() as stack, contextlib.ExitStack() as at_launch:
+        listener = None
+        if isinstance(launch, ServerArgs):
+            listener = at_launch.enter_context(_private_listener())
+            environment[SOCKET_VARIABLE] = listener.getsockname()
+            environment.setdefault(CACHE_VARIABLE, "0")  # or one repeat would teach the next
+            # The server must import what we do, and not what lies in the working folder.
+            environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+            flags = to_flags(replace(launch, port=port))
+            command = [sys.executable, "-P", "-m", "srt.launch_server", *flags]
+        else:
+            command = [word.replace(PORT, str(port)) for word in launch]
+        url, started = f"http://127.0.0.1:{port}", time.perf_counter()
+        process = stack.enter_context(_running(command, environment))
+        with httpx2.Client(trust_env=False) as http:
+            while not _is_ready(http, url):
+                if process.poll() is not None:
+                    raise LaunchError("The server did not start. Its message is above.")
+                time.sleep(0.1)
+        seconds = time.perf_counter() - started
+        gate = Gate(stack.enter_context(listener.accept()[0])) if listener else None
+        at_launch.close()
+        yield ServerProcess(url, psutil.Process(process.pid), seconds, gate)
+
+
+@contextlib.contextmanager
+def _private_listener() -> Iterator[socket.socket]:
+    folder = make_socket_folder()
+    try:
+        with socket.create_server(f"{folder}/turns", family=socket.AF_UNIX) as listener:
+            yield listener
+    finally:
+        shutil.rmtree(folder)
 
 
 @contextlib.contextmanager

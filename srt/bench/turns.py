@@ -6,8 +6,9 @@ as can share the machine are up at once, and the others follow.
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from heapq import nlargest
 from pathlib import Path
 
@@ -16,9 +17,11 @@ from tqdm import tqdm
 
 from srt.args.server_args import ServerArgs
 from srt.bench.client import Client
+from srt.bench.interleaving import interleave
 from srt.bench.journal import Journal
 from srt.bench.lineup import Server
-from srt.bench.measure import WARM_UP, Trial, Workload, send, take_turn
+from srt.bench.measure import Trial, Workload, take_turn, warm_up
+from srt.bench.prompts import Prompt
 from srt.bench.server import ServerProcess, running_server
 from srt.errors import LaunchError
 from srt.utils.files import write_atomically
@@ -31,6 +34,7 @@ _BYTES_PER_TOKEN, _TEMPLATE_TOKENS = 3, 128  # for a cautious guess at a request
 
 # The servers that are up, by place in the lineup. One that we did not launch has no process.
 _Group = dict[int, tuple[Client, ServerProcess | None]]
+_Turns = dict[int, Callable[[], None]]
 
 
 class _CannotShare(LaunchError):
@@ -94,7 +98,7 @@ class Turns:
                 client.flush_cache()
             except LaunchError:
                 self._note(f"{name} may remember the prompts, since it took no /flush_cache.")
-        send(client, [WARM_UP], self.journal.workload)
+        warm_up(client, self.journal.workload)
         return client
 
     @contextlib.contextmanager
@@ -104,8 +108,9 @@ class Turns:
         logger.info("Starting the %s server", server.name)
         with running_server(server.launch) as process:
             client = Client(f"{process.url}/v1")
+            client.clock = process.gate.clock if process.gate else client.clock
             client.model = next(iter(client.served_models()), "default")
-            send(client, [WARM_UP], self.journal.workload)
+            warm_up(client, self.journal.workload)
             if others and isinstance(server.launch, ServerArgs):
                 _check_pool(client, server.launch, self.journal.workload)
             if group_size > 1 and (reason := _why_not_share(process)):
@@ -119,22 +124,31 @@ class Turns:
         size = 1 if workload.concurrency == 1 else len(workload.prompts)
         starts = range(0, len(workload.prompts), size)
         for start in tqdm(starts, f"Repeat {repeat + 1}", unit="prompt", unit_scale=size):
-            for place in _rotated([*group], start):
-                (client, process), trial = group[place], trials[place]
-                if len(trial.answers) > start:
-                    continue
-                is_ours = isinstance(self.servers[place].launch, ServerArgs)
+            prompts = workload.prompts[start:][:size]
+            turns: _Turns = {
+                place: partial(self._take_turn, group, place, trials[place], prompts)
+                for place in _rotated([*group], start)
+                if len(trials[place].answers) <= start
+            }
+            for place, turn in _interleaved_if_all_ours(group, turns).items():
+                process = group[place][1]
                 try:
-                    take_turn(client, workload.prompts[start:][:size], workload, trial, is_ours)
+                    turn()
                 except LaunchError as error:
                     return self._set_aside(place, str(error), len(group) > 1)
-                if process:
-                    trial.launch_seconds = process.launch_seconds
-                    trial.peak_memory = process.peak_memory()
                 if self.journal_path:
                     write_atomically(self.journal_path, msgspec.json.encode(self.journal))
                 if process and len(group) > 1 and (reason := _why_not_share(process)):
                     return self._set_aside(place, reason, had_company=True)
+
+    def _take_turn(self, group: _Group, place: int, trial: Trial, prompts: list[Prompt]) -> None:
+        (client, process), is_ours = (
+            group[place],
+            isinstance(self.servers[place].launch, ServerArgs),
+        )
+        take_turn(client, prompts, self.journal.workload, trial, is_ours)
+        if process:
+            trial.launch_seconds, trial.peak_memory = process.launch_seconds, process.peak_memory()
 
     def _set_aside(self, place: int, reason: str, had_company: bool) -> None:
         """A server that fails beside others may lack memory, so it gets the machine to itself."""
@@ -148,6 +162,15 @@ class Turns:
         if note not in self.journal.notes:
             logger.warning("%s", note)
             self.journal.notes.append(note)
+
+
+def _interleaved_if_all_ours(group: _Group, turns: _Turns) -> _Turns:
+    """Those are then over, and calling one only raises its error. Other servers cannot be held."""
+    gates = {place: it.gate for place in turns if (it := group[place][1]) and it.gate}
+    if len(gates) < max(len(turns), 2):
+        return turns
+    results = interleave({gates[place]: turn for place, turn in turns.items()})
+    return {place: result.get for place, result in zip(turns, results, strict=True)}
 
 
 def _check_pool(client: Client, args: ServerArgs, workload: Workload) -> None:

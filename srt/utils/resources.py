@@ -4,7 +4,9 @@ A limit binds from the process's own cgroup or from any above it. Version 1 has 
 controller, version 2 has one for all, and a machine may mount both.
 """
 
+import contextlib
 import os
+import platform
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -117,3 +119,10 @@ def _text(file: Path) -> str:
         return os.fsdecode(file.read_bytes())
     except OSError:
         return ""
+
+
+def cpu_name() -> str:
+    with contextlib.suppress(OSError):
+        if match := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
+            return match[1]
+    return platform.machine()

@@ -26,12 +26,17 @@ _MAX_TEMP_PATH = 70  # a socket's whole path must fit in about 100 bytes
 _SCHEDULER, _WORKER = "srt.managers.scheduler.run_scheduler", "srt.managers.worker.run_worker"
 
 
+def make_socket_folder() -> Path:
+    """A private one."""
+    too_long = len(os.fsencode(tempfile.gettempdir())) > _MAX_TEMP_PATH
+    return Path(tempfile.mkdtemp(prefix="alula-", dir="/tmp" if too_long else None))
+
+
 class Children:
     """Owns the processes, the socket folder and the parent's mailbox."""
 
     def __init__(self, args: ServerArgs) -> None:
-        too_long = len(os.fsencode(tempfile.gettempdir())) > _MAX_TEMP_PATH
-        self._folder = Path(tempfile.mkdtemp(prefix="alula-", dir="/tmp" if too_long else None))
+        self._folder = make_socket_folder()
         roles = [*map(worker_role, local_ranks(args))] + ["scheduler"] * (args.node_rank == 0)
         self._children: list[tuple[Child, Watchdog]] = []
         for role in roles:

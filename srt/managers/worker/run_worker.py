@@ -18,6 +18,7 @@ from srt.managers.supervision.lifeline import Parent
 from srt.managers.supervision.watchdog import Pulse
 from srt.models.shard import check_divides
 from srt.utils.logs import configure_logging
+from srt.utils.turn_taking import Turn
 
 if TYPE_CHECKING:
     from srt.distributed.group import Heartbeat
@@ -91,6 +92,7 @@ def _lead(worker: "Worker", config: WorkerConfig, mailbox: Mailbox, pulse: Pulse
     # An honest step may sleep while a GPU, a SYCL runtime's threads or another rank works.
     computes_here = worker.info.attention_backend == "cpu" and config.args.tp_size == 1
     lifeless = _LIFELESS_STEP_SECONDS if computes_here else math.inf
+    turn = Turn()
 
     def is_wanted() -> bool:
         pulse.expect(timeout)
@@ -99,6 +101,7 @@ def _lead(worker: "Worker", config: WorkerConfig, mailbox: Mailbox, pulse: Pulse
     while True:
         pulse.rest()
         plan = mailbox.receive()
+        turn.wait()
         pulse.expect(timeout * _chunks(plan, device.prefill_chunk), lifeless)
         mailbox.send("scheduler", worker.step(plan))
         pulse.expect(timeout)

@@ -77,6 +77,11 @@ def test_server_flags_reach_both_servers_and_draft_flags_only_one():
         assert parse_flags(to_flags(args)) == args
 
 
+def test_with_no_flags_auto_is_compared_with_plain_decoding():
+    algorithms = {it.name: it.launch.speculative_algorithm for it in line_up_default([], [])}
+    assert algorithms == {"plain": None, "auto": "auto"}
+
+
 def test_a_setting_is_plain_by_default_and_its_flags_win_over_the_shared_ones():
     settings = ["a=", "b, c=--dtype=fp16 --model-path 'my model' --speculative-algorithm NGRAM"]
     a, b = line_up_given([*map(parse_setting, settings)], ["--dtype", "fp32", "--threads", "3"])

@@ -49,6 +49,7 @@ class ScriptedServers:
             yield types.SimpleNamespace(
                 url=f"http://127.0.0.1:{port}",
                 launch_seconds=7,
+                gate=None,
                 peak_memory=lambda: GB,
                 wait_until_idle=lambda: server.fault != "spin",
             )
@@ -111,7 +112,6 @@ def servers(monkeypatch):
         "srt.bench.turns.available_memory", lambda: servers.memory - GB * len(servers.up)
     )
     monkeypatch.setattr("srt.bench.client.time", clock)
-    monkeypatch.setattr("srt.bench.measure.time", clock)
     return servers
 
 
