@@ -29,6 +29,7 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "ignore:deprecated$:DeprecationWarning")
     config.stash[_FAULTS] = _watch_for_faults(config)
     os.environ["ALULA_WEIGHT_CACHE_GIB"] = "0"  # or tests would fill the user's, and depend on it
+    os.environ["ALULA_PLANNER_CACHE"] = "0"  # likewise
 
 
 def _watch_for_faults(config):

@@ -1,15 +1,18 @@
 """With no tree flags: drafters make offers, and the planner takes what pays, round by round."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from srt.managers.worker.requests import Job, Request, Round
 from srt.model_executor.device import Device
 from srt.speculative.drafters.base import Drafter, Limits
 from srt.speculative.planner import constants
 from srt.speculative.planner.account import Account, Funds
+from srt.speculative.planner.cache import PlannerCache
 from srt.speculative.planner.cost import CostModel
 from srt.speculative.planner.offer import Offer
 from srt.speculative.planner.planner import Choice, Load, choose, could_pay, min_prob, plan_round
+from srt.speculative.planner.state import State, join_states, part_of
 from srt.speculative.speculation import Speculation
 from srt.speculative.tree import TreeShape
 from srt.speculative.verifier import Drafts, Outcomes
@@ -28,6 +31,7 @@ class AdaptiveTree(Speculation):
         device: Device,
         clock: Callable[[], float],
         largest: TreeShape,
+        cache: PlannerCache | None = None,
     ) -> None:
         super().__init__(drafters, costs, device, clock, largest)
         self.spare_slots = largest.nodes - 1
@@ -35,9 +39,18 @@ class AdaptiveTree(Speculation):
         # Seconds that each drafter's offers may yet take. One that has none is not asked.
         self._allowances = dict.fromkeys(drafters, 0.0)
         self._last_batch: tuple[int, int] | None = None
+        self._running = 0  # requests of the last round that have not ended
         # Of the round under way:
         self._asked: list[Drafter] = []
         self._savings: dict[Drafter, float] = {}
+
+        self._cache, self._unsaved_rounds = cache, 0
+        self._learners: dict[str, CostModel | Drafter] = {"costs": costs}
+        self._learners |= {type(drafter).__name__: drafter for drafter in drafters}
+        if cache and (state := cache.read(like=self._state_dict())):
+            for name, learner in self._learners.items():
+                with suppress(ValueError):  # it starts afresh
+                    learner.load_state_dict(part_of(state, name))
 
     def finish(self, round: Round, outcomes: Outcomes) -> None:
         verified_at = self.clock()
@@ -47,14 +60,29 @@ class AdaptiveTree(Speculation):
         unavoidable = resting if self._asked else spent
         self._settle_offers(spent - self._proposing)
         gained = self._gain(outcomes) - self._cost(spent - unavoidable, self._proposing)
-        if len(round.jobs) == 1 and not (round.waiting or round.drafting):
+        # In its first step, a request that seems alone may be the first of a burst.
+        if len(round.jobs) == self._running == 1 and not (round.waiting or round.drafting):
             gained -= self._prefill_lone_prompt(round.jobs[0])
         self._account.settle(self.plain_seconds, gained, upkeep=unavoidable + self._observing)
+        self._unsaved_rounds += 1
+        self._running = len(round.jobs)
+        self._save_after(constants.ROUNDS_BETWEEN_SAVES)
 
     def release(self, request: Request) -> None:
         super().release(request)
         self._account.release(request)
         self._last_batch = None
+        self._running -= 1
+        if self._running <= 0:  # a worker is killed at exit, with no time to save
+            self._save_after(constants.MIN_ROUNDS_TO_SAVE)
+
+    def _state_dict(self) -> State:
+        return join_states({name: it.state_dict() for name, it in self._learners.items()})
+
+    def _save_after(self, rounds: int) -> None:
+        if self._cache and self._unsaved_rounds >= rounds:
+            self._cache.write(self._state_dict())
+            self._unsaved_rounds = 0
 
     def _draft(self, round: Round) -> Drafts | None:
         jobs, load, costs, self._savings = round.drafting, self._load, self._costs, {}

@@ -53,6 +53,7 @@ class Draft:
     new_drafter: Callable[[CostModel | None], Drafter]  # a fixed tree has no costs
     quantization: str
     served_head: ServedHead | None
+    source: DraftSource
 
 
 class DraftBuilder:
@@ -126,6 +127,7 @@ class DraftBuilder:
             self._drafter_factory(model, has_features=features is not None),
             loader.quantization,
             served,
+            source,
         )
 
     def _drafter_factory(

@@ -2,22 +2,39 @@
 
 import logging
 from collections.abc import Callable
+from pathlib import Path
 from pkgutil import resolve_name
 from time import perf_counter
+
+import torch
 
 from srt.args.server_args import ServerArgs
 from srt.managers.worker.draft_builder import Draft
 from srt.model_executor.runner import ModelRunner
+from srt.models.weight_cache.entry import source_stamp
 from srt.speculative.adaptive_tree import AdaptiveTree
 from srt.speculative.drafters import DRAFTERS
 from srt.speculative.drafters.grammar import GrammarDrafter
+from srt.speculative.planner.cache import PlannerCache
 from srt.speculative.planner.constants import MAX_DRAFTS
 from srt.speculative.planner.cost import CostModel
 from srt.speculative.planner.measure import measure
 from srt.speculative.speculation import FixedTree, NoSpeculation, Speculation
 from srt.speculative.tree import TreeShape
+from srt.utils.resources import cpu_name
 
 logger = logging.getLogger(__name__)
+
+# These change what a pass costs, or how often a draft is right.
+_PLANNED_FIELDS = (
+    "quantization",
+    "tp_size",
+    "nnodes",
+    "pytorch_prefill",
+    "disable_cuda_graph",
+    "speculative_ngram_min_match",
+    "speculative_ngram_max_match",
+)
 
 
 def speculation_factory(
@@ -48,12 +65,34 @@ def speculation_factory(
         if nodes
         else "in a tree that is planned for each round, and is empty when nothing would pay",
     )
+    cache = None if nodes else _planner_cache(args, target, draft)
+    # Timed afresh even so, or a launch on a busy machine would mislead all later ones.
     measured = measure(target), measure(draft.runner) if draft else None
 
     def new_speculation() -> Speculation:
         costs = CostModel(*measured)
         drafters = [draft.new_drafter(costs)] if draft else []
         drafters.append(resolve_name(DRAFTERS["NGRAM" if draft else algorithm])(args, target))
-        return (FixedTree if nodes else AdaptiveTree)(drafters, costs, device, clock, shape)
+        if nodes:
+            return FixedTree(drafters, costs, device, clock, shape)
+        return AdaptiveTree(drafters, costs, device, clock, shape, cache)
 
     return new_speculation
+
+
+def _planner_cache(
+    args: ServerArgs, target: ModelRunner, draft: Draft | None
+) -> PlannerCache | None:
+    models = [target.config, draft.source.model] if draft else [target.config]
+    files = (draft.source.head_folder, draft.source.token_map) if draft else ()
+    paths = [Path(it).resolve() for it in (*(model.folder for model in models), *files) if it]
+    device, ops = target.device, target.ops
+    card = torch.get_device_module(device.torch).get_device_name() if device.is_gpu else None
+    identity = (
+        [*map(bytes, paths)],
+        draft and (draft.source.head_kind, draft.quantization),
+        [getattr(args, field) for field in _PLANNED_FIELDS],
+        (type(ops).__name__, ops.packing_variant, str(ops.dtype), str(ops.kv_dtype)),
+        (cpu_name(), device.threads, card),
+    )
+    return PlannerCache.of_user(identity, lambda: source_stamp(models, paths))

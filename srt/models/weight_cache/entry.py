@@ -132,8 +132,13 @@ class CacheEntry:
             )
 
     def _current_stamp(self) -> bytes:
-        stamps = [_file_stamp(file) for path in self._paths for file in _source_files(path)]
-        return _digest((self._settings, _code_digest(), stamps, [*map(_sample, self._models)]))
+        return _digest((self._settings, source_stamp(self._models, self._paths)))
+
+
+def source_stamp(models: Sequence[ModelConfig], paths: Sequence[Path]) -> bytes:
+    """Changes with the weights in these files and folders, and with this package's code."""
+    stamps = [_file_stamp(file) for path in paths for file in _source_files(path)]
+    return _digest((_code_digest(), stamps, [*map(_sample, models)]))
 
 
 def _source_files(path: Path) -> list[Path]:

@@ -18,6 +18,7 @@ from srt.model_executor.runner import ModelRunner
 from srt.speculative.merge import merge
 from srt.speculative.planner.cost import Pass, Timing
 from srt.speculative.planner.offer import Offer
+from srt.speculative.planner.state import State
 from srt.speculative.tree import HostTree, Tree, TreeShape
 from srt.speculative.verifier import Outcomes
 
@@ -63,6 +64,13 @@ class Drafter(ABC):
 
     def forget_texts(self) -> None:
         """Drop whatever is kept of earlier requests' text."""
+
+    def state_dict(self) -> State:
+        """What it has learned, for the next launch."""
+        return {}
+
+    def load_state_dict(self, state: State) -> None:
+        """Before the first round. It may raise ValueError for numbers that it cannot use."""
 
     def is_needed_by(self, request: Request) -> bool:
         """If so it is asked for an offer in every round, however its last ones paid."""

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from srt.speculative.planner.constants import MAX_KEPT_TRIALS
+from srt.speculative.planner.state import State
+
 _PRIOR_TRIALS = 6  # what the prior of one kind counts for
 _PRIOR_HITS = 2  # and the belief that the priors are right on the whole
 _SUREST = 0.985
@@ -24,6 +27,17 @@ class Calibration:
         for counts, kinds in ((self._trials, tried), (self._hits, accepted)):
             counts *= self._fading**rounds
             counts += np.bincount(np.array(kinds, np.int64), minlength=len(counts))
+        self._update_probs()
+
+    def state_dict(self) -> State:
+        return {"trials": self._trials, "hits": self._hits}
+
+    def load_state_dict(self, state: State) -> None:
+        kept = MAX_KEPT_TRIALS / max(state["trials"].sum(), MAX_KEPT_TRIALS)
+        self._trials, self._hits = kept * state["trials"], kept * state["hits"]
+        self._update_probs()
+
+    def _update_probs(self) -> None:
         # Kinds with few trials go by how the drafter does overall.
         overall = (self._hits.sum() + _PRIOR_HITS) / (self._trials @ self._priors + _PRIOR_HITS)
         believed = _PRIOR_TRIALS * (self._priors * overall).clip(max=1)

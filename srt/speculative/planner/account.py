@@ -1,6 +1,9 @@
 """The one account of speculation: the seconds by which it is ahead of plain decoding, or behind."""
 
+from bisect import bisect_right
+from collections import deque
 from collections.abc import Sequence
+from statistics import median
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -21,14 +24,14 @@ class Account:
     paid in. So is the exploring budget, as a share of plain decoding's time."""
 
     def __init__(self) -> None:
-        self.usual_answer = constants.FIRST_USUAL_ANSWER  # tokens
-        self._answers = 1
+        self._answers = deque([constants.FIRST_ANSWER], constants.ANSWERS_REMEMBERED)  # lengths
         self._balance = self._for_long_shots = 0.0
         self._loans: WeakKeyDictionary[Request, float] = WeakKeyDictionary()
 
     def funds(self, requests: Sequence[Request], token_seconds: float) -> Funds:
         """The budget for the rest of these answers counts already, or none could begin at speed."""
-        tokens = sum(map(self._likely_left, requests))
+        lengths = sorted(self._answers)
+        tokens = sum(_likely_left(request, lengths) for request in requests)
         advance = constants.EXPLORING_BUDGET * tokens * token_seconds
         seconds = self._balance + advance + sum(self._loans.values())
         return Funds(seconds, min(self._for_long_shots, self._balance), tokens)
@@ -42,7 +45,7 @@ class Account:
         """
         budget = constants.EXPLORING_BUDGET * plain_seconds
         balance = self._balance + budget + gained - min(upkeep, budget / 2)
-        self._balance = min(balance, constants.MAX_SAVED_ROUNDS * plain_seconds)
+        self._balance = min(balance, constants.MAX_BANKED_ROUNDS * plain_seconds)
         self._for_long_shots += constants.LONG_SHOT_SHARE * budget
 
     def note_drafting(self) -> None:
@@ -56,12 +59,12 @@ class Account:
 
     def release(self, request: Request) -> None:
         self._loans.pop(request, None)
-        self._answers += 1
-        weight = max(1 / self._answers, constants.ANSWER_WEIGHT)
-        self.usual_answer += weight * (request.answer_length - self.usual_answer)
+        self._answers.append(request.answer_length)
 
-    def _likely_left(self, request: Request) -> float:
-        """An answer that has run past the usual length is taken to be half done."""
-        length = request.answer_length
-        likely = max(self.usual_answer - length, length, constants.MIN_TOKENS_LEFT)
-        return max(min(request.tokens_left, likely), 1)
+
+def _likely_left(request: Request, lengths: Sequence[int]) -> float:
+    """As in the recent answers that got further. One that has passed them all is half done."""
+    length = request.answer_length
+    longer = lengths[bisect_right(lengths, length) :]
+    likely = median(longer) - length if longer else length
+    return max(min(request.tokens_left, max(likely, constants.MIN_TOKENS_LEFT)), 1)

@@ -27,15 +27,16 @@ MAX_PREFILL_COST = 1.5  # of a pass over decoding alone; beyond it every row is 
 # Of plain decoding's time: the most that speculation may spend with no return. "Never slower" means
 # 3%, and the rest is left for what the worker cannot time, such as the scheduler's spare slots.
 EXPLORING_BUDGET = 0.015
-# The next three are margins.
+# The others are margins.
 LONG_SHOT_SHARE = 0.25  # of the budget: for a drafter's offers that lose, and again for trials
+MAX_TRIAL_COST = 1.5  # of a trial on the cheapest request alone
 TRUSTED_ROUNDS = 8  # whose promised savings may be overdrawn, so that bad luck stops no good draft
-MAX_SAVED_ROUNDS = 16  # of plain decoding, so that a good hour does not pay for a bad one
+MAX_BANKED_ROUNDS = 16  # of plain decoding, so that a good hour does not pay for a bad one
 
 # Margins on the length of answers, in tokens
 
-FIRST_USUAL_ANSWER, MIN_TOKENS_LEFT = 128.0, 8
-ANSWER_WEIGHT = 0.2  # of each new one, in the usual length
+FIRST_ANSWER, MIN_TOKENS_LEFT = 128, 8  # the first is assumed at launch
+ANSWERS_REMEMBERED = 32
 
 # The cost model, in logarithms: 0.1 is about 10%
 
@@ -47,3 +48,10 @@ DOUBT_MEASURED, DOUBT_GUESSED, DOUBT_SHARED = 0.1, 0.4, 0.5  # of the costs at l
 DRIFT_OWN, DRIFT_SHARED = 0.005, 0.03  # in a round; a busy machine slows every pass at once
 MAX_SURPRISE = 0.4  # upwards, where compiling and page faults lie
 COST_FADING = 1e-4  # of what was learned of single terms, in a round
+
+# Margins on the cache, which must not outweigh for long what a launch finds out itself
+
+ROUNDS_BETWEEN_SAVES, MIN_ROUNDS_TO_SAVE = 1000, 16  # under load; and when the last request ends
+MAX_KEPT_TRIALS = 300  # of one calibration
+PASSES_TO_KNOW_A_COST = 10  # after which a term counts as much as the next launch's own timing
+MAX_KEPT_FACTOR = 0.5  # on a term, as a logarithm

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from srt.speculative.planner import constants
+from srt.speculative.planner.state import State
 
 Counts = np.ndarray | int  # of one pass, or of several
 
@@ -71,6 +72,7 @@ class CostModel:
         self._drift = np.array([constants.DRIFT_OWN] * size + [constants.DRIFT_SHARED] * 2) ** 2
         self._covariance = np.diag(self._max_doubt)
         self._logs = np.zeros(size + 2)
+        self._passes = np.zeros(size)  # that each term was learned from, by its share in them
         # [terms, factors]: which factors are on which term
         self._acts_on = np.column_stack([np.eye(size), np.ones(size), np.arange(size) >= size // 2])
 
@@ -92,7 +94,26 @@ class CostModel:
         covariance -= np.outer(spread, spread) / variance
         self._logs += spread / variance * min(np.log(seconds / expected), constants.MAX_SURPRISE)
         self._logs[:-2] *= 1 - constants.COST_FADING
+        self._passes += shares[:-2]
+        self._update_terms()
 
+    def state_dict(self) -> State:
+        return {"terms": self._learned_terms().ravel(), "passes": self._passes}
+
+    def load_state_dict(self, state: State) -> None:
+        """Takes over how the terms stood to each other. The machine's speed is as it is now."""
+        first, known = self._first.ravel(), constants.PASSES_TO_KNOW_A_COST
+        # Halved, so that a term which no launch sees again returns to its timing.
+        passes = state["passes"].clip(max=20 * known) / 2 * (first * state["terms"] > 0)
+        logs = np.log(np.divide(state["terms"], first, np.ones_like(first), where=passes > 0))
+        weights, target = passes / (passes + known), slice(len(self._knots))
+        if weights[target].any():
+            logs -= np.average(logs[target], weights=weights[target])
+            limit = constants.MAX_KEPT_FACTOR
+            self._logs[:-2], self._passes = weights * logs.clip(-limit, limit), passes
+            self._update_terms()
+
+    def _update_terms(self) -> None:
         self._terms = self._learned_terms()
         at_knots = self._terms[:, len(self._knots) - 1 :: -1]  # fewer rows never cost more
         at_knots[:] = np.minimum.accumulate(at_knots, axis=1)

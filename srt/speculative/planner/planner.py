@@ -57,16 +57,17 @@ def plan_round(load: Load, costs: CostModel, offers: Mapping[D, Offer], funds: F
     """The offer with the lowest latency wins, margin and catch-up included, if it beats plain
     decoding and the funds cover its risk."""
     plain = float(load.seconds(costs))
-    winner, best, promised, savings = None, 0.0, {}, {}  # in seconds saved on a token for each
+    winner, best, hopes, savings = None, 0.0, {}, {}  # in seconds saved on a token for each
     for drafter, offer in offers.items():
         choice = choose(load, costs, offer)
         drafting = load.requests / choice.rate
         saving = plain - drafting - load.requests * offer.catch_up / funds.tokens_left
         promise = saving - load.demanded_gain * drafting
-        promised[drafter] = saving, promise
+        hopes[drafter] = 0 if offer.is_tried else saving
         # A lone request has no cheaper one beside it on which to try the drafter.
         if offer.is_tried or load.all_requests == 1:
-            is_covered = funds.seconds + constants.TRUSTED_ROUNDS * promise >= 0
+            new_debt = offer.catch_up if funds.seconds < 0 else 0
+            is_covered = new_debt <= funds.seconds + constants.TRUSTED_ROUNDS * promise
         else:
             is_covered = offer.catch_up + choice.seconds - plain <= _max_stake(funds)
         if promise > 0 and is_covered:
@@ -75,7 +76,7 @@ def plan_round(load: Load, costs: CostModel, offers: Mapping[D, Offer], funds: F
                 winner, best = (drafter, choice), promise
     if winner and not offers[winner[0]].is_drafted:
         return Plan(winner, savings, trials={})
-    trials = {it: _trial_size(offer, *promised[it], best, funds) for it, offer in offers.items()}
+    trials = {it: _trial_size(offer, hopes[it] > best, funds) for it, offer in offers.items()}
     return Plan(winner, savings, {drafter: size for drafter, size in trials.items() if size})
 
 
@@ -84,13 +85,14 @@ def _max_stake(funds: Funds) -> float:
     return funds.seconds / 2
 
 
-def _trial_size(offer: Offer, saving: float, promise: float, best: float, funds: Funds) -> int:
-    """A drafter that never ran could not show that it has become cheaper or better. Unless it lost
-    only for being untried it gets one request, since a whole batch would catch up for nothing."""
-    if offer.is_tried or saving <= best:
-        return bisect_right(offer.trial_seconds[:1], funds.for_long_shots)
-    seconds = offer.trial_seconds if promise > best else offer.trial_seconds[:1]
-    return bisect_right(seconds, _max_stake(funds))
+def _trial_size(offer: Offer, is_promising: bool, funds: Funds) -> int:
+    """A drafter that never ran could not show that it has become cheaper or better. It gets the
+    cheapest request and those that add little, since more would catch up for nothing."""
+    seconds = offer.trial_seconds
+    limit = _max_stake(funds) if is_promising else funds.for_long_shots
+    return (
+        bisect_right(seconds, min(limit, constants.MAX_TRIAL_COST * seconds[0])) if seconds else 0
+    )
 
 
 def choose(load: Load, costs: CostModel, offer: Offer) -> Choice:

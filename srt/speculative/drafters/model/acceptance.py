@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from srt.speculative.drafters.calibration import Calibration
-from srt.speculative.planner.constants import MAX_DRAFTS, MAX_STEPS, TOPKS
+from srt.speculative.planner.constants import MAX_DRAFTS, MAX_KEPT_TRIALS, MAX_STEPS, TOPKS
+from srt.speculative.planner.state import State
 
 # A draft's kind is the band that its score falls in, apart for greedy and sampled requests.
 SCORE_BOUNDS = 1 / (1 + np.exp(-np.linspace(-5, 5, 21)))
@@ -16,7 +17,7 @@ _BAND_SCORES = 1 / (1 + np.exp(-np.linspace(-5.25, 5.25, BANDS)))
 _TYPICAL_SCORES = ((0.96, 0.02, 0.005, 0.005), (0.8, 0.12, 0.03, 0.01), (0.45, 0.22, 0.11, 0.06))
 _ROUNDS_REMEMBERED, _ROUNDS_BETWEEN_FORECASTS = 250, 4
 _IDLE_ROUNDS_AT_ONCE = 16  # to fade, which in each would show in a fast model's speed
-_TRIALS_NEEDED = 20
+_TRIALS_NEEDED = 10  # enough to tell a useless draft
 # Probabilities are counted at even steps of their logarithm, so that a product is a convolution.
 _STEP, _LEVELS = 0.025, 160
 _LEVEL_PROBS = np.exp(-_STEP * np.arange(_LEVELS))
@@ -66,6 +67,14 @@ class AcceptanceModel:
         if self._since_forecast >= _ROUNDS_BETWEEN_FORECASTS or not self.is_tried:
             self._expected, self._since_forecast = None, 0
         return len(accepted)
+
+    def state_dict(self) -> State:
+        return self.calibration.state_dict() | {"seen": self._seen}
+
+    def load_state_dict(self, state: State) -> None:
+        self.calibration.load_state_dict(state)
+        self._seen = state["seen"] * MAX_KEPT_TRIALS / max(state["seen"].sum(), MAX_KEPT_TRIALS)
+        self._expected = None
 
     @property
     def is_tried(self) -> bool:

@@ -11,6 +11,7 @@ from srt.managers.worker.requests import Job, Round
 from srt.model_executor.readback import HostCopy
 from srt.speculative.drafters.base import Drafter, Limits
 from srt.speculative.drafters.model.acceptance import AcceptanceModel, Candidates
+from srt.speculative.drafters.model.correction_fit import CorrectionEvidence
 from srt.speculative.drafters.model.draft_model import DraftModel
 from srt.speculative.drafters.model.expansion_policy import ExpansionPolicy
 from srt.speculative.drafters.model.sizes import fixed_sizes, planned_sizes
@@ -18,6 +19,7 @@ from srt.speculative.drafters.model.watch import AcceptanceWatch
 from srt.speculative.planner.constants import MAX_STEPS, TOPKS
 from srt.speculative.planner.cost import CostModel, Pass, Timing
 from srt.speculative.planner.offer import Offer
+from srt.speculative.planner.state import State, join_states, part_of
 from srt.speculative.tree import HostTree, Tree, TreeShape
 from srt.speculative.verifier import Outcomes
 
@@ -126,6 +128,16 @@ class ModelDrafter(Drafter):
 
     def prefill(self, jobs: Sequence[Job]) -> None:
         self.model.catch_up(jobs)
+
+    def state_dict(self) -> State:
+        greedy, sampled = (acceptance.state_dict() for acceptance in self._acceptance)
+        correction = self.model.learned._asdict()
+        return join_states({"greedy": greedy, "sampled": sampled, "correction": correction})
+
+    def load_state_dict(self, state: State) -> None:
+        for acceptance, name in zip(self._acceptance, ("greedy", "sampled"), strict=True):
+            acceptance.load_state_dict(part_of(state, name))
+        self.model.restore(CorrectionEvidence(**part_of(state, "correction")))
 
     def spare_slots(self, shape: TreeShape) -> int:
         return shape.spare_slots

@@ -21,6 +21,7 @@ from srt.speculative.drafters.grammar import GrammarFilter
 from srt.speculative.drafters.ngram.recycling import Recycler
 from srt.speculative.drafters.ngram.suffixes import SuffixIndex
 from srt.speculative.origin import Origin
+from srt.speculative.planner.state import State, join_states, part_of
 from srt.speculative.tree import Child, HostTree
 from srt.speculative.verifier import Outcomes
 
@@ -82,6 +83,14 @@ class NgramDrafter(HostDrafter):
 
     def forget_texts(self) -> None:
         self._recycler.clear()
+
+    def state_dict(self) -> State:
+        greedy, sampled = (calibration.state_dict() for calibration in self._calibrations)
+        return join_states({"greedy": greedy, "sampled": sampled})
+
+    def load_state_dict(self, state: State) -> None:
+        for calibration, name in zip(self._calibrations, ("greedy", "sampled"), strict=True):
+            calibration.load_state_dict(part_of(state, name))
 
     def inspect(self, round: Round, logits: Tensor) -> None:
         """While others draft and it is not asked to, it does not spend the time to learn."""

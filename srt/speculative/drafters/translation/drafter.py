@@ -20,6 +20,7 @@ from srt.speculative.merge import merge
 from srt.speculative.planner.constants import MAX_DRAFTS
 from srt.speculative.planner.cost import Timing
 from srt.speculative.planner.offer import Offer
+from srt.speculative.planner.state import State
 from srt.speculative.tree import HostTree, Tree, TreeShape
 from srt.speculative.verifier import Outcomes
 
@@ -104,6 +105,12 @@ class TranslatedDrafter(Drafter):
         self.shadows = Shadows(self._boundaries, self._settings, self.own.model.forget)
         self._boundaries.forget_texts()
         self.own.forget_texts()
+
+    def state_dict(self) -> State:
+        return self.own.state_dict()
+
+    def load_state_dict(self, state: State) -> None:
+        self.own.load_state_dict(state)
 
     def spare_slots(self, shape: TreeShape) -> int:
         return self.own.spare_slots(shape)

@@ -1,14 +1,13 @@
 """The planner's decisions, on a simulated machine: each pass moves the clock by a known cost."""
+# ruff: noqa: F811
 
 import random
 import weakref
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from srt.managers.worker import speculation_builder
 from srt.model_executor.device import Cpu
 from srt.model_executor.runner import ModelRunner
 from srt.sampling.params import SamplingParams
@@ -22,95 +21,13 @@ from srt.speculative.planner.offer import Offer
 from srt.speculative.planner.planner import Load, choose, plan_round
 from srt.speculative.verifier import Drafts
 from support.ci_register import register_cpu_ci, run_file
-from support.in_process import InProcess, draft_args, tree_args
-from support.tiny_models import GRANITE_MOE, write_blurred_copy, write_model
+from support.in_process import InProcess, tree_args
+from support.simulated_machine import VOCAB_SIZE, machine, models, requests  # noqa: F401
+from support.tiny_models import GRANITE_MOE, write_model
 
 register_cpu_ci(est_time=30, suite="base-a-test-cpu")
 
-VOCAB_SIZE = 2000  # so that a text seldom repeats by chance
 KNOT_ROWS = knot_rows((6, 14))
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    shape = {"vocab_size": VOCAB_SIZE, "eos_token_id": None, "max_position_embeddings": 2048}
-    target = write_model(folder / "target", **shape)
-    return {
-        "target": target,
-        "good": write_blurred_copy(target, folder / "good", blur=0.04),
-        "useless": write_model(folder / "useless", seed=7, **shape),
-    }
-
-
-class Machine:
-    """A target's pass takes a second for up to `free_rows`, and a draft's a fraction of that."""
-
-    def __init__(self, models, monkeypatch):
-        self.now, self.free_rows, self.draft_share = 0.0, 12, 0.04
-        self.passes = []  # (whose, rows)
-        self._models, forward = models, ModelRunner.forward
-
-        def timed_forward(runner, batch):
-            whose = "target" if runner.config.folder == str(models["target"]) else "draft"
-            self.passes.append((whose, rows := len(batch.token_ids)))
-            self.now += max(1, rows / self.free_rows) * (
-                1 if whose == "target" else self.draft_share
-            )
-            return forward(runner, batch)
-
-        monkeypatch.setattr(ModelRunner, "forward", timed_forward)
-        for module in (speculation_builder, measure):
-            monkeypatch.setattr(module, "perf_counter", lambda: self.now)
-        monkeypatch.setattr(  # attention costs nothing here
-            speculation_builder,
-            "measure",
-            lambda it: replace(measure.measure(it), key_share=0, score_share=0),
-        )
-
-    def start(self, draft=None, **settings):
-        if draft == "ngram":
-            settings["speculative_algorithm"] = "NGRAM"
-        elif draft:
-            settings |= draft_args(self._models[draft])
-        return InProcess(
-            self._models["target"], dtype="float32", **{"max_total_tokens": 8192} | settings
-        )
-
-    def run(self, engine, requests):
-        """The seconds taken, and the texts."""
-        self.passes, started = [], self.now
-        texts = [answer.token_ids for answer in engine.generate(*requests)]
-        return self.now - started, texts
-
-    def charge(self, monkeypatch, owner, name, seconds):
-        """Each call of the method takes the host what `seconds` says of its arguments."""
-        method = getattr(owner, name)
-
-        def charged(*arguments, **keywords):
-            self.now += seconds(*arguments)
-            return method(*arguments, **keywords)
-
-        monkeypatch.setattr(owner, name, charged)
-
-    def rows(self, whose):
-        return [rows for who, rows in self.passes if who == whose]
-
-
-@pytest.fixture
-def machine(models, monkeypatch):
-    return Machine(models, monkeypatch)
-
-
-def requests(count, answer=60, prompt=6, seed=0, **sampling):
-    rng = random.Random(seed)
-    return [
-        (
-            rng.choices(range(2, VOCAB_SIZE), k=prompt),
-            SamplingParams(**{"max_new_tokens": answer, "temperature": 0, "seed": i, **sampling}),
-        )
-        for i in range(count)
-    ]
 
 
 @pytest.fixture(params=["cpu", "as on a gpu"])
@@ -350,7 +267,7 @@ def test_one_lucky_request_does_not_slow_the_others_down():
 
 def forecast(tokens, **more):
     """Of a model for four requests, whose one way takes 0.1 s and gives each of them one draft."""
-    counts, trials = np.array([[0] * 4, [1] * 4]), {"trial_seconds": [0.5, 1, 3, 9]}
+    counts, trials = np.array([[0] * 4, [1] * 4]), {"trial_seconds": [0.5, 0.7, 3, 9]}
     return Offer(counts, 4 * np.array([[1, tokens]]), np.array([0.1]), [(1, 1)], **trials | more)
 
 
@@ -359,7 +276,7 @@ PLANS = {
     "better, a little overdrawn": (forecast(1.9), -2, 0, ("model", 0)),
     "better, far overdrawn": (forecast(1.9), -3, 0, (None, 0)),
     "worse": (forecast(1.3), 7, 0.4, ("ngram", 0)),
-    "worse, with savings": (forecast(1.3), 7, 7, ("ngram", 1)),
+    "worse, with savings": (forecast(1.3), 7, 0.6, ("ngram", 1)),
     "far behind": (forecast(1.9, catch_up=40), 7, 0, ("ngram", 0)),
     "untried": (forecast(1.9, catch_up=2, is_tried=False), 5, 0, ("model", 0)),
     "untried, and dear to try": (forecast(1.9, catch_up=9, is_tried=False), 5, 0, ("ngram", 2)),
