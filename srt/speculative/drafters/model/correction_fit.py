@@ -13,7 +13,7 @@ from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
 
 # The first factor is on the draft's own logits. It is fitted so that the others need not stand in
 # for it, and is then divided out, since the planner learns what scores are worth.
-_SIZE = 1 + len(NO_FACTORS.flat())
+_SIZE, _USUAL_SCALE = 1 + len(NO_FACTORS.flat()), 0.65
 # How far a factor may be from its prior: that one, hindsight, recall and the rejections' share.
 _DOUBTS = np.array([0.3, *[0.05] * (_SIZE - 2), 0.2])
 _PRIOR_CURVATURE = np.diag(_DOUBTS**-2)
@@ -49,13 +49,13 @@ class Samples(NamedTuple):
 
 class CorrectionFit:
     def __init__(self, prior: CorrectionFactors) -> None:
-        self._prior = np.array([1, *prior.flat()])
+        self._prior = _USUAL_SCALE * np.array([1, *prior.flat()])
         self.restore(CorrectionEvidence())
 
     @property
     def factors(self) -> np.ndarray:
         """As `CorrectionFactors.flat` gives them."""
-        factors: np.ndarray = self._best[1:] / max(self._best[0], 0.5)
+        factors: np.ndarray = self._best[1:] / max(self._best[0], _USUAL_SCALE / 2)
         return factors
 
     def restore(self, evidence: CorrectionEvidence) -> None:
