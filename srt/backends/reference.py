@@ -11,6 +11,7 @@ from torch import Tensor
 
 from srt.backends import int8_kv
 from srt.backends.activation import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
+from srt.backends.draft_ops import DraftOps
 from srt.backends.expert_variant import PLAIN_EXPERTS, ExpertVariant
 from srt.backends.gated_delta import GatedDeltaCache, GatedDeltaWeights, gated_delta
 from srt.backends.int8_kv import KV
@@ -22,7 +23,7 @@ from srt.backends.noise import gumbel_noise
 _MAX_SCORES = 1 << 25  # of attention, at a time
 
 
-class Ops(MatrixOps):
+class Ops(MatrixOps, DraftOps):
     """Subclasses override the ops that they have a kernel for."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from srt.backends.draft_ops import paired_logits
 from srt.models.config import ModelConfig
 from srt.models.decoder import open_checkpoint, read_embedding, read_final_norm, read_unembedding
 from srt.models.heads.base import Tensors
@@ -21,7 +22,6 @@ from srt.models.heads.formats.graft import (
     GraftConfig,
 )
 from srt.models.layer_loader import read_layer
-from srt.speculative.drafters.model.hindsight import paired_logits
 from srt.training.examples import Example
 from srt.training.lora import DOWN_RATE, add_lora, lora_rate, new_factors
 from srt.training.recall import fit_recall

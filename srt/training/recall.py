@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd.functional import hessian, jacobian
 
+from srt.backends.draft_ops import FADING, recall_terms
 from srt.models.heads.formats.graft import RECALL, RECALL_SHAPE
-from srt.speculative.drafters.model.hindsight import FADING, recall_terms
 from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
 from srt.training.examples import ANSWER_WEIGHT, Example
 from srt.training.trainer import Parameters

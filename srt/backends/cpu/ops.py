@@ -5,6 +5,7 @@ from torch import Tensor
 
 from srt.backends.activation import Activation
 from srt.backends.cpu.calls import call
+from srt.backends.cpu.draft_ops import NativeDraftOps
 from srt.backends.cpu.products import PackedExperts, ProductOps
 from srt.backends.expert_variant import PLAIN_EXPERTS, ExpertVariant
 from srt.backends.gated_delta import GatedDeltaCache, GatedDeltaWeights
@@ -12,7 +13,7 @@ from srt.backends.int8_kv import KV, parts_of
 from srt.backends.layout import TreeLayout
 
 
-class CpuOps(ProductOps):
+class CpuOps(ProductOps, NativeDraftOps):
     def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
         return self._run(self._kernels.add_bias, x.shape, x, bias)
 

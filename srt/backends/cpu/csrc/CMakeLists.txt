@@ -9,6 +9,7 @@ find_package(Threads REQUIRED)
 # One module an instruction set, so that the linker cannot hand AVX-512 code to an AVX2 caller.
 function(add_kernels isa)
   nanobind_add_module(_${isa} NOMINSIZE NB_DOMAIN alula_${isa}
+    drafting.cpp draft_bindings.cpp
     attention.cpp bindings.cpp codes.cpp experts.cpp fp8_tiles.cpp gated_delta.cpp integer_tiles.cpp
     linear.cpp mixed.cpp quantized.cpp quantizers.cpp rowwise.cpp sampling.cpp thread_pool.cpp
     weight_bindings.cpp)

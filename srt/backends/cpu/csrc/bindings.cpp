@@ -114,6 +114,7 @@ void bind(nb::module_& module) {
   kernels.def("stop_recording", [](Kernels& self) { return std::exchange(self.recording, std::nullopt); });
 
   bind_weights(module, kernels);
+  bind_drafting(module);
 
   kernels.def("add_bias", [](Kernels& self, Array x, Array bias, Array out) {
     const Matrix from = matrix(x, kAny, kAny, "x");

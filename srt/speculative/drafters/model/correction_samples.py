@@ -1,20 +1,20 @@
 """Takes what a correction's fit needs of a round to the host, within the round's one wait."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from srt.backends.draft_ops import Followers, Rejected, recall_terms
 from srt.managers.worker.requests import Job
 from srt.model_executor.device import Device
 from srt.model_executor.readback import Readback
 from srt.models.heads.correction_factors import RECALL_TERMS
 from srt.speculative.drafters.model.correction_fit import Samples
-from srt.speculative.drafters.model.hindsight import Past, recall_terms
-from srt.speculative.drafters.model.rejections import FOLLOWERS, Rejected
+from srt.speculative.drafters.model.hindsight import Past
+from srt.speculative.drafters.model.rejections import FOLLOWERS, Expanded
 from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
 from srt.speculative.drafters.model.vocabulary import Columns
 from srt.speculative.verifier import Outcomes
@@ -23,15 +23,6 @@ ANY_TOKEN = -2  # of a leaf that stands for all nodes at its depth
 _MAX_REQUESTS, _MAX_LEAVES = 2, 24  # the first so many count
 _FIELDS = 5 + 2 * RECALL_TERMS  # of a candidate: see `write`
 _MIN_PROB = 1e-20  # a less likely candidate was ruled out
-
-
-class Leaves(NamedTuple):
-    """Nodes that the draft expanded, with its own likeliest followers."""
-
-    token_ids: Tensor  # [requests, leaves], like the next
-    depths: Tensor  # of the followers
-    followers: Tensor  # [requests, leaves, followers], like the next
-    probs: Tensor
 
 
 class SampleTable:
@@ -45,32 +36,31 @@ class SampleTable:
         self._jobs, self._nodes = jobs[:_MAX_REQUESTS], nodes
         self._copies: tuple[Callable[[], np.ndarray], ...] = ()
 
-    def write(
-        self, levels: Sequence[Leaves], past: Past, rejected: Rejected, columns: Columns
-    ) -> None:
+    def write(self, expanded: Expanded, past: Past, rejected: Rejected, columns: Columns) -> None:
         """On the device, when the trees are grown."""
-        joined = (
-            torch.cat(it, 1)[:_MAX_REQUESTS, :_MAX_LEAVES] for it in zip(*levels, strict=True)
-        )
-        token_ids, depths, followers, probs = joined
+        token_ids, depths, probs, own = (it[:_MAX_REQUESTS, :_MAX_LEAVES] for it in expanded)
         requests, leaves = token_ids.shape
-        places = followers.flatten(1)[:, None].expand(-1, 2, -1)
-        terms = recall_terms(*(it[:requests].gather(2, places) for it in past))
-        changes = Rejected(*(it[:requests] for it in rejected)).changes_at(token_ids, followers)
-        follower_ids = columns.token_ids(followers)
-        fields = (token_ids[:, :, None], depths[:, :, None], follower_ids, probs, changes)
-        table = self._table.zero_()[:requests, :leaves]
+        pairs, places = past.logits[:requests], own.flatten(1)[:, None].expand(-1, 2, -1)
+        sources = pairs, pairs.softmax(2), past.remembered[:requests]
+        terms = recall_terms(*(it.gather(2, places) for it in sources))
+
+        rejected = Rejected(*(it[:requests] for it in rejected))
+        is_there = own[:, :, :, None] == rejected.followers.flatten(1)[:, None, None]
+        changes = (is_there * rejected.changes_for(token_ids)[:, :, None]).sum(3)
+
+        fields = token_ids[:, :, None], depths[:, :, None], columns.token_ids(own), probs, changes
+        table = self._table.fill_(-1)[:requests, :leaves]
         table[..., :5] = torch.stack([it.float().expand_as(probs) for it in fields], 3)
         table[..., 5:] = terms.flatten(1, 2).mT.unflatten(1, (leaves, -1))
 
-    def inspect(self, readback: Readback, target_ids: Tensor, target_probs: Tensor) -> None:
-        """Given the target's followers, by row of its pass."""
+    def inspect(self, readback: Readback, target: Followers) -> None:
+        """target: by row of its pass"""
         if self._jobs:
             rows = slice(len(self._jobs) * self._nodes)
             self._copies = (
                 _add_floats(readback, self._table[: len(self._jobs)]),
-                _add_floats(readback, target_probs[rows]),
-                readback.add(target_ids[rows]),
+                _add_floats(readback, target.probs[rows]),
+                readback.add(target.token_ids[rows]),
             )
 
     def take(self, outcomes: Outcomes, columns: Columns) -> Samples | None:
@@ -87,7 +77,7 @@ class SampleTable:
             token_ids, depths = table[:, 0, :2].T
             path = columns.whole_ids([outcome.tree.token_ids[node] for node in outcome.path])
             for depth, node in enumerate([0, *outcome.path]):
-                is_it = depths == depth + 1
+                is_it = depths == depth
                 if depth:
                     is_it &= (token_ids == path[depth - 1]) | (token_ids == ANY_TOKEN)
                 if is_it.sum() == 1 and outcome.first_row + node < len(target_ids):
@@ -101,7 +91,7 @@ class SampleTable:
         sharp = target_probs[rows, None] ** (1 / SCORE_TEMPERATURE)
         wanted = (is_same * sharp).sum(2) / sharp.sum(2) * (probs > _MIN_PROB)
         logits = np.log(probs.clip(min=_MIN_PROB))
-        return Samples(depths[:, 0].astype(int) - 1, logits, fields[:, :, 5:], changes, wanted)
+        return Samples(depths[:, 0].astype(int), logits, fields[:, :, 5:], changes, wanted)
 
 
 def _add_floats(readback: Readback, tensor: Tensor) -> Callable[[], np.ndarray]:

@@ -59,15 +59,9 @@ class DraftModel(BaseDraftModel[DraftInputs]):
         # A head reads the target's features, and may well need no correction.
         self._prior = NO_FACTORS if head else SMALL_MODEL_FACTORS
         width = vocab_size + max(sum(map(len, it)) for it in (head.focuses if head else [()]))
+        columns, skips_tokens = self._foreign or Columns(width), bool(head and head.skips_tokens)
         correction = LogitCorrection(
-            *(
-                runner.device,
-                runner.ops,
-                max_requests,
-                self._foreign or Columns(width),
-                self._prior,
-            ),
-            skips_tokens=bool(head and head.skips_tokens),
+            runner.device, runner.ops, max_requests, columns, self._prior, skips_tokens
         )
         noise_ids = self._foreign.target_ids if self._foreign else None
         self._growth = Growth(runner, features, correction, noise_ids)

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from srt.backends.layout import StateLayout
+from srt.backends.draft_ops import Candidates, Followers, Leaves
+from srt.backends.layout import StateLayout, TreeLayout
 from srt.model_executor.batch import Rows, assemble
 from srt.model_executor.runner import ModelRunner
 from srt.model_executor.staging import Array
@@ -55,16 +56,6 @@ class DraftInputs(NamedTuple):
     first_tokens: FirstTokens | None
 
 
-class _Level(NamedTuple):
-    """The candidates of one depth. Each is [requests, candidates]."""
-
-    token_ids: Tensor
-    parents: Tensor
-    depths: Tensor
-    bands: Tensor
-    probs: Tensor
-
-
 class Growth:
     def __init__(
         self,
@@ -95,16 +86,16 @@ class Growth:
 
     def grow(self, size: DraftSize, inputs: DraftInputs, trunks: Tensor) -> list[Tensor]:
         """The tensors of the merged tree's likeliest nodes, and `Expansion.candidates`."""
-        levels = self._grow_levels(size, inputs, trunks)
-        token_ids, parents, depths, bands, probs = (
-            torch.cat(part, 1) for part in zip(*levels, strict=True)
-        )
+        (token_ids, parents, depths, bands), probs, steps = self._draft(size, inputs, trunks)
         indices = torch.stack([token_ids, parents, depths, torch.full_like(depths, Origin.MODEL)])
-        own, joined = Tree(indices, probs, len(levels) - 1), Tree(*inputs.joined, size.joined_depth)
+        own, joined = Tree(indices, probs, steps), Tree(*inputs.joined, size.joined_depth)
         best = merge(own, joined).best(size.nodes)
         return [best.indices, best.probs, torch.stack([token_ids, parents, bands])]
 
-    def _grow_levels(self, size: DraftSize, inputs: DraftInputs, trunks: Tensor) -> list[_Level]:
+    def _draft(
+        self, size: DraftSize, inputs: DraftInputs, trunks: Tensor
+    ) -> tuple[Tensor, Tensor, int]:
+        """The fields of `Candidates`, and their greatest depth."""
         count, topk, head, policy = size.requests, size.topk, self.head, inputs.policy
         if head:
             head.focus(size.focus)
@@ -113,71 +104,61 @@ class Growth:
         correction = None
         if inputs.correction:
             correction = self._correction.begin(inputs.correction, by_request[:, 0])
-        token_map = head.token_map if head else None
-        sampler = DraftSampler(self._runner.ops, token_map, inputs.noise, self._noise_ids)
+        ops, token_map = self._runner.ops, head.token_map if head else None
+        sampler = DraftSampler(ops, token_map, inputs.noise, self._noise_ids)
 
+        shape, end = (count, 1 + size.shape.candidates), 1
+        tree = Candidates(trunks.new_zeros(4, *shape), self._bounds.new_ones(shape))
         # The leaves whose children `logits` describes, each [requests, leaves] like their `rows`.
-        batch, logits, rows = roots, by_request[:, -1], roots.output_rows.view(count, -1)[:, -1:]
-        leaves, leaf_probs = trunks.new_zeros(count, 1), self._bounds.new_ones(count, 1)
+        logits, rows = by_request[:, -1], roots.output_rows.view(count, -1)[:, -1:]
+        columns, token_ids = trunks.new_zeros(count, 1), roots.token_ids[rows]
         paths = trunks.new_zeros(count, 1, max(size.steps - 1, 1))
-        levels, first_column = [_Level(leaves, leaves, leaves, leaves, leaf_probs)], 1
+        level_rows = torch.arange(count * topk, device=trunks.device)
         if inputs.first_tokens:
             logits = inputs.first_tokens.restrict(logits)
         for depth in range(1, size.steps + 1):
             if correction:
-                logits = correction.apply(logits, batch.token_ids[rows], depth)
-            scores, token_ids = (it.view(count, -1) for it in sampler.best(logits, topk, depth))
-            bands = torch.bucketize(scores.nan_to_num_(0), self._bounds)
-            probs = scores if policy.probs is None else policy.probs.gather(1, bands)
-            probs = (probs.view(count, -1, topk) * leaf_probs[:, :, None]).flatten(1)
-            parents = leaves[:, :, None].expand(-1, -1, topk).flatten(1)
-            levels.append(_Level(token_ids, parents, torch.full_like(bands, depth), bands, probs))
+                logits = correction.apply(logits, token_ids, depth)
+            children = Followers(*sampler.best(logits, topk, depth))
+            first, end = end, end + columns.shape[1] * topk
+            ops.add_children(tree, first, columns, children, self._bounds, policy.probs)
             if depth == size.steps:
                 break
-            leaf_probs, best = probs.topk(topk)
-            if policy.goes_on and not policy.goes_on(leaf_probs):
+            leaves = ops.choose_leaves(tree, first, topk, paths, inputs.levels.slots, depth)
+            if policy.goes_on and not policy.goes_on(leaves.probs):
                 break
 
-            leaves, parent_leaves = best + first_column, best // topk
-            first_column += probs.shape[1]
-            paths = paths.take_along_dim(parent_leaves[:, :, None], 1)
-            batch = self._level(roots, inputs.levels, depth, token_ids.gather(1, best), paths)
+            columns, token_ids, paths = leaves.columns, leaves.token_ids, leaves.paths
+            carried = None
             if head:
-                carried = head.carry(output, rows.gather(1, parent_leaves).flatten())
-                batch = replace(batch, features=carried)
+                carried = head.carry(output, rows.gather(1, leaves.parents).flatten())
+                rows = level_rows.view(count, topk)
+            if token_map is not None:  # the target may have ids that the draft lacks
+                token_ids = token_ids.clamp(max=self._runner.config.vocab_size - 1)
+            layout = self._layout(roots.layout, inputs.levels, depth, leaves)
+            batch = Batch(token_ids.view(-1), layout, level_rows, carried)
             output = self._runner.forward(batch)
-            logits, rows = self._logits(batch, output), batch.output_rows.view(count, -1)
+            logits = self._logits(batch, output)
         if correction:
             correction.finish()
-        return levels
+        return tree.indices[:, :, :end], tree.probs[:, :end], depth
 
-    def _level(
-        self, roots: Batch, given: Levels, depth: int, token_ids: Tensor, paths: Tensor
-    ) -> Batch:
-        """The pass over the leaves at `depth`, whose own slots it adds to their `paths`."""
-        topk = token_ids.shape[1]
-
-        def of_level(by_node: Tensor) -> Tensor:
-            return by_node.narrow_copy(1, (depth - 1) * topk, topk).view(-1)
-
-        paths[:, :, depth - 1] = (slots := of_level(given.slots)).view(-1, topk)
-        states = None
+    def _layout(self, roots: TreeLayout, given: Levels, depth: int, leaves: Leaves) -> TreeLayout:
+        """Of the pass over the leaves at `depth`."""
+        topk, slots, states = leaves.slots.shape[1], leaves.slots.view(-1), None
         if given.states:
             state_slots, lengths, input_rows = given.states
-            states = StateLayout(
-                state_slots, lengths, torch.zeros_like(slots), of_level(input_rows)
-            )
-        layout = replace(
-            roots.layout,
+            own_rows = input_rows.narrow_copy(1, (depth - 1) * topk, topk).view(-1)
+            states = StateLayout(state_slots, lengths, torch.zeros_like(slots), own_rows)
+        return replace(
+            roots,
             positions=torch.add(given.root_positions, given.is_real, alpha=depth * self.has_kv),
             slots=slots,
-            branch_slots=paths.flatten(0, 1),
+            branch_slots=leaves.paths.flatten(0, 1),
             row_starts=given.row_starts,
             max_rows=topk,
             states=states,
         )
-        known_ids = token_ids.flatten().clamp(max=self._runner.config.vocab_size - 1)
-        return Batch(known_ids, layout, torch.arange(len(slots), device=slots.device))
 
     def _logits(self, batch: Batch, output: ModelOutput) -> Tensor:
         return head.logits(batch, output) if (head := self.head) else output.logits

@@ -18,9 +18,9 @@ from srt.model_executor.readback import Readback
 from srt.model_executor.staging import Array
 from srt.models.heads.correction_factors import HINDSIGHT_DEPTHS, CorrectionFactors
 from srt.speculative.drafters.model.correction_fit import CorrectionFit
-from srt.speculative.drafters.model.correction_samples import ANY_TOKEN, Leaves, SampleTable
+from srt.speculative.drafters.model.correction_samples import ANY_TOKEN, SampleTable
 from srt.speculative.drafters.model.hindsight import Hindsight
-from srt.speculative.drafters.model.rejections import Rejections
+from srt.speculative.drafters.model.rejections import Expanded, Rejections
 from srt.speculative.drafters.model.vocabulary import Columns
 from srt.speculative.verifier import Outcomes
 
@@ -48,9 +48,9 @@ class LogitCorrection:
         skips_tokens: the draft's logits may hold -inf
         """
         self.columns = self._first_columns = columns
-        self.fit = CorrectionFit(prior)
+        self.ops, self.fit = ops, CorrectionFit(prior)
         has_gaps = skips_tokens or columns.has_gaps
-        self.hindsight = Hindsight(device, max_requests, columns.width, has_gaps)
+        self.hindsight = Hindsight(device, ops, max_requests, columns.width, has_gaps)
         self.rejections = Rejections(device, ops, max_requests, columns.width)
         self.samples = SampleTable(device, columns.width)
 
@@ -78,7 +78,8 @@ class LogitCorrection:
 
     def inspect(self, readback: Readback, logits: Tensor) -> None:
         """logits: the round's, before its wait"""
-        self.samples.inspect(readback, *self.rejections.inspect(logits))
+        if followers := self.rejections.inspect(logits):
+            self.samples.inspect(readback, followers)
 
     def observe(self, outcomes: Outcomes, logits: Tensor | None) -> None:
         """logits: the round's, or None to keep nothing of them"""
@@ -93,36 +94,31 @@ class RoundCorrection:
 
     def __init__(self, owner: LogitCorrection, inputs: CorrectionInputs, own: Tensor) -> None:
         self._owner, self._is_sample = owner, inputs.is_sample
-        pairs, self._share = inputs.factors[:-1].view(-1, 2), inputs.factors[-1]
-        self._by_depth = pairs[:HINDSIGHT_DEPTHS]
-        self._past = owner.hindsight.begin(inputs.hindsight, own)
-        self._recalled = owner.hindsight.recall(self._past, pairs[HINDSIGHT_DEPTHS:])
+        pairs, self._share = inputs.factors[:-1].view(-1, 2), inputs.factors[-1:]
+        self._by_depth = pairs[:HINDSIGHT_DEPTHS].unbind()
+        self._past = owner.hindsight.begin(inputs.hindsight, own, pairs[HINDSIGHT_DEPTHS:])
         self._rejected = owner.rejections.begin(*inputs.rejections, owner.columns)
-        self._levels: list[Leaves] = []
+        self._levels: list[Expanded] = []
 
     def apply(self, logits: Tensor, leaf_ids: Tensor | None, depth: int) -> Tensor:
-        """logits: [requests * leaves, vocabulary], for nodes at `depth`, from 1
+        """logits: [requests * leaves, vocabulary], for nodes at `depth`, from 1. May be overwritten
         leaf_ids: [requests, leaves], their parents' tokens, or None if it does not depend on them
         """
-        requests, rejections = len(self._recalled), self._owner.rejections
-        on_target, on_own = self._by_depth[min(depth, HINDSIGHT_DEPTHS) - 1]
-        target, own = self._past.logits.unbind(1)
-        change = (target * on_target).addcmul_(own, on_own).add_(self._recalled)
-        corrected = (logits.unflatten(0, (requests, -1)) + change[:, None]).flatten(0, 1)
-        is_noted = leaf_ids is not None and depth > 1  # a root is never rejected
+        owner, logits, (pairs, _, recalled) = self._owner, logits.contiguous(), self._past
+        may_be_rejected = leaf_ids is not None and depth > 1
         if leaf_ids is None:
-            leaf_ids = torch.full((requests, 1), ANY_TOKEN, device=logits.device)
-        else:
-            self._rejected.correct(corrected, leaf_ids, self._share)
-        if is_noted or self._is_sample:
-            followers, probs = rejections.followers(logits, requests)
-            if is_noted:
-                rejections.note(leaf_ids, depth - 1, followers, probs)
-            if self._is_sample:
-                depths = torch.full_like(leaf_ids, depth)
-                self._levels.append(Leaves(leaf_ids, depths, followers, probs))
-        return corrected
+            leaf_ids = torch.full((len(pairs), 1), ANY_TOKEN, device=logits.device)
+        if may_be_rejected or self._is_sample:
+            self._levels.append(owner.rejections.expanded(leaf_ids, depth - 1, logits))
+        factors = self._by_depth[min(depth, HINDSIGHT_DEPTHS) - 1]
+        return owner.ops.correct_logits(
+            logits, pairs, factors, recalled, self._rejected, leaf_ids, self._share
+        )
 
     def finish(self) -> None:
+        owner, expanded = self._owner, None
         if self._levels:
-            self._owner.samples.write(self._levels, self._past, self._rejected, self._owner.columns)
+            expanded = Expanded(*(torch.cat(it, 1) for it in zip(*self._levels, strict=True)))
+        owner.rejections.note(len(self._past.logits), expanded)
+        if expanded and self._is_sample:
+            owner.samples.write(expanded, self._past, self._rejected, owner.columns)

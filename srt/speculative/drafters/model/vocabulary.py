@@ -71,9 +71,8 @@ class Columns:
         """These rows of the target's logits. A token that it lacks gets -inf."""
         torch.index_select(logits[:, : self.width], 0, rows, out=out)
 
-    def find(self, target_ids: Tensor) -> Tensor:
-        """The column that drafts each of the target's tokens, or its start, if any does."""
-        return target_ids.where(target_ids < self.width, NO_COUNTERPART)
+    def find(self, target_ids: Tensor) -> None:
+        """In place: the column that drafts each token or its start, or else one out of range."""
 
     def token_ids(self, columns: Tensor) -> Tensor:
         """As the draft reads them, like the next two."""
@@ -98,11 +97,11 @@ class MappedColumns(Columns):
     def gather(self, logits: Tensor, rows: Tensor, out: Tensor) -> None:
         torch.index_select(logits.index_select(0, rows), 1, self.token_map, out=out)
 
-    def find(self, target_ids: Tensor) -> Tensor:
+    def find(self, target_ids: Tensor) -> None:
         size, own = self._vocab_size, torch.arange(self.width, device=target_ids.device)
         columns = own.new_full((size + 1,), NO_COUNTERPART)  # the last is for any further ids
         columns.scatter_(0, self.token_map.clamp(max=size), own)[size:].fill_(NO_COUNTERPART)
-        return columns[target_ids.clamp(max=size)]
+        target_ids.copy_(columns[target_ids.clamp(max=size)])
 
     def token_ids(self, columns: Tensor) -> Tensor:
         return self.token_map[columns]
@@ -124,8 +123,8 @@ class ForeignColumns(Columns):
     def gather(self, logits: Tensor, rows: Tensor, out: Tensor) -> None:
         torch.add(logits.index_select(0, rows).index_select(1, self._sources), self._gaps, out=out)
 
-    def find(self, target_ids: Tensor) -> Tensor:
-        return self._columns[target_ids]
+    def find(self, target_ids: Tensor) -> None:
+        target_ids.copy_(self._columns[target_ids])
 
     def whole_ids(self, target_ids: list[int]) -> list[int]:
         own: list[int] = self._whole_ids[target_ids].tolist()

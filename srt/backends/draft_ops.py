@@ -1,0 +1,190 @@
+"""The ops between a draft's passes, in plain PyTorch: correcting its logits and growing its tree.
+
+A GPU replays them in a graph. A CPU would pay for each of their many small calls, and has kernels.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+FADING = 0.8  # of remembered probabilities, in a round
+_HIGH_FLOOR, _LOW_FLOOR = 1e-2, 1e-4  # a probability far below a floor counts as none
+_RECALLED_AT_ONCE = 8  # requests, each with ten rows of logits
+
+
+class Followers(NamedTuple):
+    """The likeliest tokens after some nodes. Each is [..., followers]."""
+
+    probs: Tensor
+    token_ids: Tensor
+
+
+class Rejected(NamedTuple):
+    """The nodes that each request had rejected, and how the target would change what follows."""
+
+    token_ids: Tensor  # [requests, nodes], -1 for none
+    followers: Tensor  # [requests, nodes, followers]. One that is no column counts for nothing
+    changes: Tensor  # to the logits of the followers
+
+    def changes_for(self, leaf_ids: Tensor) -> Tensor:
+        """[requests, leaves, nodes * followers]: the mean over the nodes with a leaf's token."""
+        is_same = leaf_ids[:, :, None] == self.token_ids[:, None]  # [requests, leaves, nodes]
+        weights = is_same / is_same.sum(2, keepdim=True).clamp_(min=1)
+        return (weights[:, :, :, None] * self.changes[:, None]).flatten(2)
+
+
+class Candidates(NamedTuple):
+    """All that a draft proposes in a round, one depth after another. Column 0 is the root."""
+
+    indices: Tensor  # [4, requests, size]: token ids, parents, depths and the bands of the scores
+    probs: Tensor  # [requests, size], of the whole path
+
+
+class Leaves(NamedTuple):
+    """The candidates that a pass expands. The first five are [requests, leaves]."""
+
+    columns: Tensor
+    token_ids: Tensor
+    parents: Tensor  # among the last pass's leaves
+    slots: Tensor
+    probs: Tensor
+    paths: Tensor  # [requests, leaves, width]: the slots from depth 1 down to each
+
+
+def paired_logits(target: Tensor, own: Tensor) -> Tensor:
+    """[..., 2, tokens], where either may hold -inf for tokens that it does not score. There it
+    takes the other's log-probability, so that the two do not differ."""
+    pairs = torch.stack([target, own], -2).log_softmax(-1)
+    return pairs.where(pairs > -torch.inf, pairs.flip(-2)).nan_to_num_(0, neginf=-100)
+
+
+def recall_terms(logits: Tensor, probs: Tensor, remembered: Tensor) -> Tensor:
+    """What the `recall` factors weigh: [..., 5, 2, tokens], from three times [..., 2, tokens].
+
+    Each pair is the target's and the draft's. `logits` and `probs` are for the last token, and
+    `remembered` is the fading sum of such probs over the answer's rounds.
+    """
+    floored = [it + floor for it in (probs, remembered) for floor in (_HIGH_FLOOR, _LOW_FLOOR)]
+    return torch.stack([logits, *(it.log_() for it in floored)], -3)
+
+
+class DraftOps:
+    def recall(
+        self,
+        own_logits: Tensor,
+        last_logits: Tensor,
+        remembered: Tensor,
+        rows: Tensor,
+        factors: Tensor,
+        has_gaps: bool,
+    ) -> tuple[Tensor, Tensor]:
+        """Both models' logits for the last token, [requests, 2, width], and the sum of the weighted
+        `recall_terms`, [requests, width]. Row 1 + i of `remembered` becomes request i's.
+
+        own_logits: [requests, width]
+        last_logits, remembered: [any, at least width], the target's; and [any, 2, the same]
+        rows: [2, requests], in those two. Row 0 holds zeros, and then `own_logits` do not count
+        factors: [5, 2]
+        has_gaps: whether to take `paired_logits`
+        """
+        (last_rows, remembered_rows), width = rows, own_logits.shape[1]
+        own = own_logits.float().where(last_rows[:, None] != 0, 0)
+        target = last_logits[:, :width].index_select(0, last_rows)
+        pairs = paired_logits(target, own) if has_gaps else torch.stack([target, own], 1)
+        probs, kept = pairs.softmax(2), remembered[:, :, :width]
+        earlier = kept.index_select(0, remembered_rows)
+        sums = torch.add(probs, earlier, alpha=FADING, out=kept[1 : 1 + len(own)])
+        parts = zip(*(it.split(_RECALLED_AT_ONCE) for it in (pairs, probs, sums)), strict=True)
+        by_part = (recall_terms(*part).flatten(1, 2) for part in parts)
+        return pairs, torch.stack([factors.flatten() @ it for terms in by_part for it in terms])
+
+    def weigh_rejected(
+        self, nodes: Tensor, target: Followers, rows: Tensor, leaves: Tensor, own: Followers
+    ) -> Rejected:
+        """A node's followers are the target's, which rise, and then the draft's, which fall.
+
+        nodes: [requests, nodes, 3]: a token, its depth or 0 for no node, and its row in `target`
+        rows: [requests], in `leaves` and `own`
+        leaves: [any, leaves, 2]: the token and depth of each node that the draft expanded
+        """
+        token_ids, depths, at = nodes.unbind(2)
+        was_expanded, leaf = (nodes[:, :, None, :2] == leaves[rows, None]).all(3).float().max(2)
+        own_at = rows[:, None], leaf
+        own_changes = -was_expanded[:, :, None] * _lifts(own.probs[own_at])
+        return Rejected(
+            token_ids.where(depths > 0, -1),
+            torch.cat([target.token_ids[at], own.token_ids[own_at]], 2),
+            torch.cat([_lifts(target.probs[at]), own_changes], 2),
+        )
+
+    def correct_logits(
+        self,
+        logits: Tensor,
+        pairs: Tensor,
+        factors: Tensor,
+        recalled: Tensor,
+        rejected: Rejected,
+        leaf_ids: Tensor,
+        share: Tensor,
+    ) -> Tensor:
+        """logits + factors @ pairs + recalled + share * changes. It may overwrite `logits`.
+
+        logits: [requests * leaves, width], after the tokens `leaf_ids` [requests, leaves]
+        pairs, recalled: from `recall`
+        factors, share: [2] and [1]
+        """
+        change = (pairs[:, 0] * factors[0]).addcmul_(pairs[:, 1], factors[1]).add_(recalled)
+        corrected = logits.unflatten(0, leaf_ids.shape) + change[:, None]
+        followers = rejected.followers.flatten(1)[:, None]
+        columns = followers.clamp(0, logits.shape[1] - 1)
+        added = rejected.changes_for(leaf_ids) * (share * (columns == followers))
+        return corrected.scatter_add_(2, columns.expand_as(added), added).flatten(0, 1)
+
+    def add_children(
+        self,
+        tree: Candidates,
+        first: int,
+        parents: Tensor,
+        children: Followers,
+        bounds: Tensor,
+        band_probs: Tensor | None,
+    ) -> None:
+        """Writes the columns of `tree` from `first` on.
+
+        parents: [requests, leaves], columns of `tree`
+        children: [requests * leaves, topk], with the draft's scores
+        bounds: ascending, between the bands of scores
+        band_probs: [requests, bands], what a score in each is worth, or None for itself
+        """
+        scores, token_ids = (it.view(len(parents), -1) for it in children)
+        scores = scores.nan_to_num(0)
+        bands = torch.bucketize(scores, bounds)
+        probs = scores if band_probs is None else band_probs.gather(1, bands)
+        each = parents[:, :, None].expand(-1, -1, children.probs.shape[1]).flatten(1)
+        depths, own = tree.indices[2].gather(1, each) + 1, slice(first, first + each.shape[1])
+        tree.indices[:, :, own] = torch.stack([token_ids, each, depths, bands])
+        tree.probs[:, own] = probs * tree.probs.gather(1, each)
+
+    def choose_leaves(
+        self, tree: Candidates, first: int, topk: int, paths: Tensor, slots: Tensor, depth: int
+    ) -> Leaves:
+        """The `topk` likeliest of the last leaves' children. Ties go to the earlier column.
+
+        first, depth: of those children
+        paths: of the last leaves
+        slots: [requests, any], `topk` for each depth from 1 on
+        """
+        children = tree.probs[:, first : first + paths.shape[1] * topk]
+        probs, best = (it[:, :topk] for it in children.sort(dim=1, descending=True, stable=True))
+        columns, parents = best + first, best // topk
+        own_slots = slots.narrow_copy(1, (depth - 1) * topk, topk)
+        paths = paths.take_along_dim(parents[:, :, None], 1)
+        paths[:, :, depth - 1] = own_slots
+        token_ids = tree.indices[0].gather(1, columns)
+        return Leaves(columns, token_ids, parents, own_slots, probs, paths)
+
+
+def _lifts(probs: Tensor) -> Tensor:
+    """Log-probabilities above the floor."""
+    return (probs.nan_to_num(0) / _HIGH_FLOOR).log1p_()
