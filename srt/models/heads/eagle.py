@@ -26,7 +26,7 @@ class _EagleHead(Head):
     first_position = 1
 
     def __init__(self, head: EagleConfig, parts: HeadParts) -> None:
-        loader, tensors, target, token_map = parts
+        loader, tensors, target, token_map, *_ = parts
         self.config = loader.config
         self._loader = loader
         self._ops = ops = loader.backend.ops
