@@ -29,8 +29,11 @@ class CpuOps(ProductOps, NativeDraftOps):
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
-        total = x if residual is None else self.add(x, residual)
-        return self._run(self._kernels.rms_norm, x.shape, total, weight, eps), total
+        if residual is None:
+            return self._run(self._kernels.rms_norm, x.shape, x, weight, eps), x
+        total = self._new_activations(x.shape)
+        inputs = (x, residual, weight, eps, total)
+        return self._run(self._kernels.add_rms_norm, x.shape, *inputs), total
 
     def norm_heads(
         self,

@@ -1,256 +1,293 @@
-// Tree attention. A task is one KV head and some rows of one request, and reads the trunk once for
-// all of them.
+// Tree attention. A *block* is one KV head and some rows of one request, and reads the trunk once
+// for all of them.
 //
-// A row's scores are laid out by key position, trunk and branch alike, and the softmax sees them
-// all at once. Every sum then runs in the same order as if the row were decoded alone.
+// Positions are cut into *segments* at multiples of kSegment, trunk and branch alike. Each gives a
+// row a *partial* softmax, and partials are merged in pairs, up a binary tree over the segments'
+// numbers. A segment that a row does not see changes none of its bits. So a task may take any
+// subtree, and every sum runs in the same order as if the row were decoded alone by one thread.
+#include <limits>
+#include <numbers>
 #include <vector>
 
+#include "attention_tiles.h"
 #include "kernels.h"
 #include "thread_pool.h"
 
 namespace alula {
 namespace {
 
-constexpr int kTileQueries = 6, kTileVectors = kRegisters / 8;
-constexpr int kBlock = kTileVectors * kLanes;  // keys widened at a time; columns of a register tile
-constexpr int64_t kSlice = 128;  // elements of a head widened at a time, so that a block stays in L1
-constexpr int64_t kTaskQueries = 64;
+constexpr int64_t kMaxBlockQueries = 96, kMinBlockQueries = 12;
+constexpr int64_t kTasksPerThread = 8;
+constexpr int64_t kReadQueries = 8;  // reading a key from memory takes as long as this many queries' products
 
-struct Strided {
-  float* data;
-  int64_t stride;
-  float* operator[](int64_t row) const { return data + row * stride; }
-  Strided from(int64_t row, int64_t column) const { return {(*this)[row] + column, stride}; }
+// Scores are in units of log 2. The peak of no scores is finite, so that two such can be merged.
+constexpr float kLog2E = std::numbers::log2e_v<float>, kNoPeak = std::numeric_limits<float>::lowest();
+
+// 2^x for x <= 0, to two parts in 10^7, and exactly 1 at 0. Zero below -60, which keeps slow
+// subnormals out of the products that follow. NaN stays NaN.
+inline Vec exp2_nonpositive(Vec x) {
+  const Vec rounder = splat(0x1.8p23f + 127);  // adding it leaves a biased exponent in the low bits
+  const Vec shifted = x + rounder, fraction = x - (shifted - rounder);
+  Vec series = splat(0.00132647273f);
+  for (const float term : {0.00967151299f, 0.0555073358f, 0.240222424f, 0.693147004f, 1.f}) series = fma(series, fraction, splat(term));
+  return x < -60.f ? Vec{} : series * (Vec)((BitVec)shifted << 23);
+}
+
+// Positions, or segments, from `first` up to `end`.
+struct Range {
+  int64_t first, end;
+
+  int64_t size() const { return std::max<int64_t>(end - first, 0); }
+  Range operator&(Range other) const { return {std::max(first, other.first), std::min(end, other.end)}; }
 };
 
-template <int Rows, class Right>
-void multiply_tile(Strided a, const Right& b, int64_t depth, bool accumulate, Strided c) {
-  Vec sums[Rows][kTileVectors];
-#pragma GCC unroll 32
-  for (int i = 0; i < Rows * kTileVectors; ++i) {
-    const int row = i / kTileVectors, v = i % kTileVectors;
-    sums[row][v] = accumulate ? load(c[row] + v * kLanes) : Vec{};
-  }
-  for (int64_t k = 0; k < depth; ++k) {
-    const auto line = b[k];
-#pragma GCC unroll 32
-    for (int i = 0; i < Rows * kTileVectors; ++i) {
-      const int row = i / kTileVectors, v = i % kTileVectors;
-      sums[row][v] = fma(splat(a[row][k]), load(line + v * kLanes), sums[row][v]);
+Range positions_in(Range segments) { return {segments.first * kSegment, segments.end * kSegment}; }
+
+// The entries in a range, as far as there are any.
+Indices between(Indices slots, Range range) {
+  range = range & Range{0, int64_t(slots.size())};
+  return range.size() ? slots.subspan(range.first, range.size()) : Indices{};
+}
+
+// For each query: its weighted sum of values, its weights' sum in lanes, and the score whose weight is 1.
+struct Partials : Strided {
+  static int64_t stride_for(int64_t head_size) { return round_up(head_size, kTileWidth) + 2 * kLanes; }
+
+  float* total(int64_t query) const { return (*this)[query + 1] - 2 * kLanes; }
+  float* peak(int64_t query) const { return (*this)[query + 1] - kLanes; }  // in every lane
+
+  void merge(Partials later, int64_t count) const {
+    for (int64_t query = 0; query < count; ++query) {
+      const Vec own = load(peak(query)), other = load(later.peak(query)), best = max(own, other);
+      const Vec own_factor = exp2_nonpositive(own - best), other_factor = exp2_nonpositive(other - best);
+      float* const to = (*this)[query];
+      const float* const from = later[query];
+      for (int64_t i = 0; i < stride - kLanes; i += kLanes) store(to + i, fma(load(to + i), own_factor, load(from + i) * other_factor));
+      store(peak(query), best);
     }
   }
-#pragma GCC unroll 32
-  for (int i = 0; i < Rows * kTileVectors; ++i) {
-    const int row = i / kTileVectors, v = i % kTileVectors;
-    store(c[row] + v * kLanes, sums[row][v]);
-  }
-}
+};
 
-// c[rows, kBlock] = or += a[rows, depth] * b[depth, kBlock]
-template <class Right>
-void multiply(int64_t rows, Strided a, const Right& b, int64_t depth, bool accumulate, Strided c) {
-  for (int64_t row = 0; row < rows; row += kTileQueries)
-    with_constant<kTileQueries>(rows - row, [&]<int Rows>() {
-      multiply_tile<Rows>(a.from(row, 0), b, depth, accumulate, c.from(row, 0));
-    });
-}
-
-constexpr size_t kPrefetchKeys = 64;
-
-// Widens the same elements of kLanes keys into a column each, and returns how many elements it took.
-// Bfloat16 is transposed in pairs, which halves the shuffles.
-template <class T>
-inline int transpose_keys(T* const (&keys)[kLanes], int64_t first, int64_t, Strided out) {
-  constexpr bool kInPairs = std::is_same_v<T, BFloat16>;
-  Vec square[kLanes];
-#pragma GCC unroll 16
-  for (int lane = 0; lane < kLanes; ++lane) square[lane] = kInPairs ? load_as<Vec>(keys[lane] + first) : load(keys[lane] + first);
-  transpose(square);
-#pragma GCC unroll 16
-  for (int lane = 0; lane < kLanes; ++lane) {
-    if constexpr (kInPairs) {
-      store(out[2 * lane], (Vec)((BitVec)square[lane] << 16));
-      store(out[2 * lane + 1], (Vec)((BitVec)square[lane] & 0xffff0000));
-    } else {
-      store(out[lane], square[lane]);
-    }
-  }
-  return kInPairs ? 2 * kLanes : kLanes;
-}
-
-// Bytes are transposed in fours. A vector of them may be more than the `left` of a head.
-inline int transpose_keys(const ScaledBytes (&keys)[kLanes], int64_t first, int64_t left, Strided out) {
-  constexpr int kBytes = sizeof(Vec), kRun = std::min(kBytes, kKvGroup);
-  const int count = left < kBytes ? kRun : kBytes;
-  Vec square[kLanes];
-  Float16 scales[kBytes / kRun][kLanes];
-#pragma GCC unroll 16
-  for (int lane = 0; lane < kLanes; ++lane) {
-    const ScaledBytes key = keys[lane] + first;
-    if (count == kBytes) [[likely]] square[lane] = load_as<Vec>(key.code());
-    else square[lane] = load_upto((const float*)key.code(), kRun / sizeof(float));
-    for (int run = 0; run < kBytes / kRun; ++run) scales[run][lane] = key.scale()[count == kBytes ? run : 0];
-  }
-  transpose(square);
-#pragma GCC unroll 16
-  for (int lane = 0; lane < kLanes; ++lane) {
-    const Vec scale = load(scales[4 * lane / kRun]) * 0x1p-24f;  // each byte is read as a lane's top one
+// Turns one query's scores into weights, and fills in its total and its peak.
+void exponentiate(float* scores, int64_t count, Partials partials, int64_t query) {
+  constexpr int kChains = 4;  // hide the latency of `max`
+  if (count % kTileWidth)
+    for (int i = 0; i < kTileWidth; i += kLanes) store(scores + count + i, splat(-INFINITY));
+  Vec best[kChains], total{};
+  std::fill_n(best, kChains, splat(kNoPeak));
+  for (int64_t i = 0; i < count; i += kChains * kLanes)
+    for (int chain = 0; chain < kChains; ++chain) best[chain] = max(load(scores + i + chain * kLanes), best[chain]);
+  const Vec peak = splat(reduce_max(max(max(best[0], best[1]), max(best[2], best[3]))));
 #pragma GCC unroll 4
-    for (int byte = 0; byte < 4; ++byte) {
-      const auto top = (IntVec)((BitVec)square[lane] << (24 - 8 * byte) & 0xff000000);
-      store(out[4 * lane + byte], __builtin_convertvector(top, Vec) * scale);
-    }
-  }
-  return count;
-}
-
-// scores[query][j] = queries[query] . keys[slots[j]], and rubbish up to the end of the last block.
-template <class T>
-void score(int64_t count, Strided queries, HeadCache<T> keys, Indices slots, float* scratch, Strided scores) {
-  const Strided block{scratch, kBlock};  // [kSlice, kBlock]
-  for (size_t first = 0; first < slots.size(); first += kBlock)
-    for (int64_t start = 0; start < keys.size; start += kSlice) {
-      const int64_t end = std::min(start + kSlice, keys.size);
-      for (size_t group = first; group < std::min(first + kBlock, slots.size()); group += kLanes) {
-        decltype(keys[0]) rows[kLanes];
-        for (int lane = 0; lane < kLanes; ++lane) {
-          rows[lane] = keys[slots[std::min(group + lane, slots.size() - 1)]];
-          keys.prefetch(slots, group + lane + kPrefetchKeys, start, end);
-        }
-        for (int64_t i = start; i < end;) i += transpose_keys(rows, i, end - i, block.from(i - start, group - first));
-      }
-      multiply(count, queries.from(0, start), block, end - start, start > 0, scores.from(0, first));
-    }
-}
-
-// kBlock elements of some values, read where they lie.
-template <class T>
-struct ValueColumns {
-  HeadCache<T> values;
-  Indices slots;
-  size_t block;  // not an element's index, so that the compiler knows where groups start
-
-  auto operator[](size_t j) const {
-    const int64_t first = block * kBlock;
-    values.prefetch(slots, j + kPrefetchKeys, first, std::min(first + kBlock, values.size));
-    return values[slots[j]] + first;
-  }
-};
-
-// sums[query] += weights[query][j] * values[slots[j]], for each j in turn.
-template <class T>
-void gather(int64_t count, Strided weights, HeadCache<T> values, Indices slots, float* scratch, Strided sums) {
-  const Strided block{scratch, kBlock};  // [kBlock, kBlock]
-  for (size_t first = 0; first < slots.size(); first += kBlock) {
-    const size_t depth = std::min<size_t>(kBlock, slots.size() - first);
-    for (int64_t start = 0; start < values.size; start += kBlock) {
-      const ValueColumns<T> columns{values, slots.subspan(first), size_t(start / kBlock)};
-      const int64_t width = std::min<int64_t>(kBlock, values.size - start);
-      if (count <= kTileQueries && width == kBlock) {  // one tile would not repay a copy
-        multiply(count, weights.from(0, first), columns, depth, true, sums.from(0, start));
-        continue;
-      }
-      for (size_t j = 0; j < depth; ++j) {
-        const auto value = columns[j];
-        for (int64_t i = 0; i < width; i += kLanes) store(block[j] + i, load(value + i));
-      }
-      multiply(count, weights.from(0, first), block, depth, true, sums.from(0, start));
-    }
-  }
-}
-
-// Turns the first `seen` scores into unnormalised weights, and returns their sum with the sink's.
-float exponentiate(float* scores, int64_t seen, float sink) {
-  const float best = std::max(max_of(scores, seen), sink);
-  Vec total{};
-  for (int64_t i = 0; i < seen; i += kLanes) {
-    const Vec weights = exp_nonpositive(load_upto(scores + i, seen - i, -INFINITY) - best);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vec weights = exp2_nonpositive(load(scores + i) - peak);
     store(scores + i, weights);
     total += weights;
   }
-  return reduce_sum(total) + std::exp(sink - best);
+  store(partials.total(query), total), store(partials.peak(query), peak);
 }
 
-// The entries from `first` up to `end`, as far as there are any.
-Indices between(Indices slots, int64_t first, int64_t end) {
-  first = std::clamp<int64_t>(first, 0, slots.size());
-  return slots.subspan(first, std::clamp<int64_t>(end, first, slots.size()) - first);
-}
-
-struct Task {
+struct Block {
   int64_t first_row, rows, kv_head;
   Indices trunk;
+  Range seen_by_any, seen_by_all;
+  // If it is split: its tasks, each of which leaves its partials in `parts`.
+  int64_t first_task = 0, tasks = 1;
+  float* parts = nullptr;
+
+  Range segments() const { return {seen_by_any.first / kSegment, ceil_div(seen_by_any.end, kSegment)}; }
 };
 
+struct Task {
+  const Block* block;
+  Range segments;
+};
+
+struct Call {
+  Matrix queries;
+  const KvCache& cache;
+  const TreeLayout& layout;
+  const float* sinks;
+  Matrix out;
+  int64_t group = queries.columns / cache.head_size / cache.heads, partial_stride = Partials::stride_for(cache.head_size);
+
+  Range seen_from(int64_t position) const { return {std::max<int64_t>(position + 1 - layout.window, 0), position + 1}; }
+  int64_t head_of(const Block& block, int64_t query) const { return block.kv_head * group + query % group; }
+  float* place_in(Matrix x, const Block& block, int64_t query) const {
+    return x[block.first_row + query / group] + head_of(block, query) * cache.head_size;
+  }
+  Partials part(const Block& block, int64_t index, int64_t query = 0) const {
+    return {{block.parts + (index * block.rows * group + query) * partial_stride, partial_stride}};
+  }
+  int64_t work(const Block& block, Range segments) const {
+    return (block.seen_by_any & positions_in(segments)).size() * (block.rows * group + kReadQueries);
+  }
+
+  // Writes the outputs of `count` queries, from their whole softmaxes.
+  template <class T>
+  void finish(const Block& block, int64_t first, int64_t count, Partials whole) const {
+    for (int64_t i = 0; i < count; ++i) {
+      const float sink = sinks ? std::exp2(sinks[head_of(block, first + i)] * kLog2E - *whole.peak(i)) : 0;
+      const float inverse = 1 / (reduce_sum(load(whole.total(i))) + sink);
+      float* const to = place_in(out, block, first + i);
+      for (int64_t at = 0; at < cache.head_size; at += 2 * kLanes) {
+        const auto [low, high] = in_order<T>(load(whole[i] + at), load(whole[i] + at + kLanes));
+        store(to + at, low * inverse), store(to + at + kLanes, high * inverse);
+      }
+    }
+  }
+};
+
+// Where the tree divides two or more leaves: at the multiple of the highest power of two among them.
+int64_t fork_of(Range leaves) {
+  const int64_t last = leaves.end - 1;
+  return last & -int64_t(std::bit_floor(uint64_t(leaves.first ^ last)));
+}
+
 template <class T>
-void run_task(const Task& task, Matrix queries, const KvCache& cache, const TreeLayout& layout, const float* sinks, Matrix out) {
-  const int64_t size = cache.head_size, padded_size = round_up(size, kBlock);
-  const int64_t group = queries.columns / size / cache.heads, count = task.rows * group;
-  const Indices positions = layout.positions.subspan(task.first_row, task.rows);
-  const auto [lowest, highest] = std::ranges::minmax(positions);
-  const int64_t trunk_length = task.trunk.size();
-  const auto first_seen = [&](int64_t position) { return std::max<int64_t>(position + 1 - layout.window, 0); };
-  // The slots of the positions from `first` up to `end` that lie in the trunk, and in a row's branch.
-  const auto trunk = [&](int64_t first, int64_t end) { return between(task.trunk, first, end); };
-  const auto branch = [&](int64_t row, int64_t first, int64_t end) {
-    return between(layout.branch(task.first_row + row), first - trunk_length, end - trunk_length);
-  };
-  const int64_t origin = first_seen(lowest), length = highest + 1 - origin;  // of the scores
-  const auto head_of = [&](Matrix x, int64_t query) {
-    return x[task.first_row + query / group] + (task.kv_head * group + query % group) * size;
-  };
-  const HeadCache<T> keys(cache, cache.keys, task.kv_head), values(cache, cache.values, task.kv_head);
-
-  const int64_t score_stride = round_up(length, kBlock) + kBlock + kLanes;
-  thread_local std::vector<Vec> memory;
-  const size_t needed = (kBlock * kSlice + 2 * count * padded_size + count * score_stride) / kLanes;
-  if (memory.size() < needed) memory.resize(2 * needed);
-  float* scratch = (float*)memory.data();
-  const Strided scaled{scratch + kBlock * kSlice, padded_size}, sums = scaled.from(count, 0);
-  const Strided scores{sums[count], score_stride};
-
-  const Indices reached = trunk(origin, highest + 1);
-  for (size_t j = 0; j < kPrefetchKeys; ++j) keys.prefetch(reached, j, 0, size);
-  const float scale = 1 / std::sqrt(float(size));
-  for (int64_t query = 0; query < count; ++query) {
-    const float* from = head_of(queries, query);
-    for (int64_t i = 0; i < size; i += kLanes) store(scaled[query] + i, load(from + i) * scale);
-  }
-  score(count, scaled, keys, reached, scratch, scores);
-  for (size_t j = 0; j < kPrefetchKeys; ++j) values.prefetch(reached, j, 0, size);
-  const int64_t branch_origin = std::max(trunk_length, origin);
-  for (int64_t row = 0; row < task.rows; ++row)
-    if (const Indices own = branch(row, branch_origin, positions[row] + 1); !own.empty())
-      score(group, scaled.from(row * group, 0), keys, own, scratch, scores.from(row * group, branch_origin - origin));
-
-  for (int64_t query = 0; query < count; ++query) {
-    const int64_t position = positions[query / group], first = first_seen(position);
-    const float sink = sinks ? sinks[task.kv_head * group + query % group] : -INFINITY;
-    // The query has done its work, so its place keeps the softmax's denominator.
-    scaled[query][0] = exponentiate(scores[query] + first - origin, position + 1 - first, sink);
-    std::fill_n(sums[query], padded_size, 0.f);
+class TaskRunner {
+ public:
+  // `next` is the task that this thread will most likely run next, if there is one.
+  TaskRunner(const Call& call, const Task& task, const Task* next)
+      : call_(call), task_(task), next_(next), block_(*task.block), size_(call.cache.head_size), count_(block_.rows * call.group),
+        keys_(call.cache, call.cache.keys, block_.kv_head), values_(call.cache, call.cache.values, block_.kv_head) {
+    const int64_t levels = std::bit_width(uint64_t(task.segments.size())) + 2, query_lines = ceil_div(size_, kSegment) * (count_ + 1);
+    thread_local std::vector<Vec> memory;
+    memory.resize(std::max<size_t>(memory.size(), ((query_lines + count_) * kLineSize + levels * count_ * call.partial_stride) / kLanes));
+    queries_ = {{(float*)memory.data()}, count_ + 1};
+    scores_ = queries_.lines.from(query_lines, 0);
   }
 
-  // A row must not touch other values even with a weight of zero, since one of them may be NaN.
-  // So it takes those before and after the part of the trunk that all rows see by itself.
-  const auto gather_alone = [&](int64_t row, int64_t first, int64_t end) {
-    if (first >= end) return;
-    const Strided weights = scores.from(row * group, first - origin), own = sums.from(row * group, 0);
-    const Indices in_trunk = trunk(first, end);
-    gather(group, weights, values, in_trunk, scratch, own);
-    gather(group, weights.from(0, in_trunk.size()), values, branch(row, first, end), scratch, own);
-  };
-  const int64_t common = first_seen(highest);
-  const Indices shared = trunk(common, lowest + 1);
-  for (int64_t row = 0; row < task.rows; ++row)
-    gather_alone(row, first_seen(positions[row]), std::min(common, positions[row] + 1));
-  gather(count, scores.from(0, common - origin), values, shared, scratch, sums);
-  for (int64_t row = 0; row < task.rows; ++row) gather_alone(row, common + shared.size(), positions[row] + 1);
-  for (int64_t query = 0; query < count; ++query) {
-    float* to = head_of(out, query);
-    const float inverse = 1 / scaled[query][0];
-    for (int64_t i = 0; i < size; i += kLanes) store(to + i, load(sums[query] + i) * inverse);
+  void run(int64_t index) const {
+    const float scale = kLog2E / std::sqrt(float(size_));
+    for (int64_t query = 0; query < count_; ++query) {
+      const float* const from = call_.place_in(call_.queries, block_, query);
+      for (int64_t i = 0; i < size_; i += kLanes) store(queries_.from(query, i).data, load(from + i) * scale);
+    }
+    for (int64_t i = 0; i < size_; i += kLanes) store(queries_.from(count_, i).data, Vec{});
+    const Partials stack{{scores_[count_], call_.partial_stride}};
+    if (block_.tasks > 1) return reduce(task_.segments, call_.part(block_, index - block_.first_task), stack);
+    reduce(task_.segments, stack, {stack.from(count_, 0)});
+    call_.finish<T>(block_, 0, count_, stack);
   }
+
+ private:
+  void reduce(Range segments, Partials out, Partials stack) const {
+    if (segments.size() == 1) return attend_to(segments.first, out);
+    const int64_t fork = fork_of(segments);
+    reduce({segments.first, fork}, out, stack);
+    reduce({fork, segments.end}, stack, {stack.from(count_, 0)});
+    out.merge(stack, count_);
+  }
+
+  static Indices trunk_in(const Block& block, int64_t segment) {
+    return between(block.trunk, block.seen_by_any & positions_in({segment, segment + 1}));
+  }
+
+  Indices branch(int64_t row, Range positions) const {
+    const int64_t start = block_.trunk.size();
+    return between(call_.layout.branch(block_.first_row + row), {positions.first - start, positions.end - start});
+  }
+
+  Lookahead keys_after(int64_t segment, int64_t work) const {
+    if (segment + 1 < task_.segments.end) return {keys_, trunk_in(block_, segment + 1), work};
+    if (!next_) return {};
+    return {HeadCache<T>(call_.cache, call_.cache.keys, next_->block->kv_head), trunk_in(*next_->block, next_->segments.first), work};
+  }
+
+  void attend_to(int64_t segment, Partials out) const {
+    const int64_t group = call_.group, trunk_length = block_.trunk.size();
+    const Range reach = block_.seen_by_any & positions_in({segment, segment + 1});
+    const auto seen = [&](int64_t row) { return call_.seen_from(call_.layout.positions[block_.first_row + row]) & reach; };
+    const auto scores_at = [&](int64_t row, int64_t position) { return scores_.from(row * group, position - reach.first); };
+    const Indices reached = trunk_in(block_, segment);
+    const int64_t work = product_work(count_, reached.size(), size_);
+
+    Lookahead ahead(values_, reached, work);
+    score(count_, queries_, keys_, reached, scores_, ahead);
+    ahead.finish();
+    for (int64_t row = 0; row < block_.rows; ++row) {
+      const Range own = seen(row), nodes = own & Range{trunk_length, own.end};
+      if (nodes.size()) score(group, queries_.from(row * group), keys_, branch(row, nodes), scores_at(row, nodes.first), ahead);
+    }
+    for (int64_t row = 0; row < block_.rows; ++row) {
+      const Range own = seen(row);
+      for (int64_t i = 0, query = row * group; i < group; ++i, ++query) {
+        exponentiate(scores_at(row, std::min(own.first, reach.end))[i], own.size(), out, query);
+        for (float* sum = out[query]; sum < out.total(query); sum += kLanes) store(sum, Vec{});
+      }
+    }
+
+    // A row must not touch other values even with a weight of zero, since one of them may be NaN.
+    // So it takes those before and after the part of the trunk that all rows see by itself.
+    ahead = keys_after(segment, work);
+    const auto gather_alone = [&](int64_t row, Range positions) {
+      if (!positions.size()) return;
+      const Lines weights = scores_at(row, positions.first);
+      const Strided sums = out.from(row * group, 0);
+      const Indices in_trunk = between(block_.trunk, positions);
+      gather(group, weights, values_, in_trunk, sums, ahead);
+      gather(group, weights.from(0, in_trunk.size()), values_, branch(row, positions), sums, ahead);
+    };
+    const Range shared = block_.seen_by_all & reach & Range{0, trunk_length};
+    for (int64_t row = 0; row < block_.rows; ++row) gather_alone(row, seen(row) & Range{0, shared.first});
+    if (shared.size()) gather(count_, scores_at(0, shared.first), values_, between(block_.trunk, shared), out, ahead);
+    for (int64_t row = 0; row < block_.rows; ++row) gather_alone(row, seen(row) & Range{shared.first + shared.size(), reach.end});
+    ahead.finish();
+  }
+
+  const Call& call_;
+  const Task &task_, *const next_;
+  const Block& block_;
+  const int64_t size_, count_;
+  const HeadCache<T> keys_, values_;
+  Queries queries_;
+  Lines scores_;
+};
+
+std::vector<Block> cut_into_blocks(const Call& call, int64_t max_queries) {
+  const TreeLayout& layout = call.layout;
+  std::vector<Block> blocks;
+  for (size_t request = 0; request < layout.requests(); ++request) {
+    const int64_t start = layout.row_starts[request], rows = layout.row_starts[request + 1] - start;
+    const int64_t count = ceil_div(rows, std::max<int64_t>(1, max_queries / call.group));
+    for (int64_t head = 0; head < call.cache.heads; ++head)
+      for (int64_t i = 0; i < count; ++i) {
+        const int64_t first = start + rows * i / count, height = start + rows * (i + 1) / count - first;
+        const auto [lowest, highest] = std::ranges::minmax(layout.positions.subspan(first, height));
+        const Range low = call.seen_from(lowest), high = call.seen_from(highest);
+        blocks.push_back({first, height, head, layout.trunk(request), {low.first, high.end}, low & high});
+      }
+  }
+  return blocks;
+}
+
+// Blocks are as high as leaves the threads enough segments, since each reads its keys anew.
+std::vector<Block> choose_blocks(const Call& call, int64_t threads) {
+  for (int64_t max_queries = kMaxBlockQueries;; max_queries /= 2) {
+    std::vector<Block> blocks = cut_into_blocks(call, max_queries);
+    int64_t segments = 0;
+    for (const Block& block : blocks) segments += block.segments().size();
+    if (segments >= 3 * (threads - 1) || max_queries <= kMinBlockQueries) return blocks;
+  }
+}
+
+// Adds the largest subtrees that are within `max_work`, or single segments.
+void add_tasks(const Call& call, const Block& block, Range segments, int64_t max_work, std::vector<Task>& tasks) {
+  if (segments.size() == 1 || call.work(block, segments) <= max_work) return tasks.push_back({&block, segments});
+  const int64_t fork = fork_of(segments);
+  add_tasks(call, block, {segments.first, fork}, max_work, tasks);
+  add_tasks(call, block, {fork, segments.end}, max_work, tasks);
+}
+
+// Merges one row's partials from the tasks that cover `segments`, the first of which is `part`. The
+// result takes that one's place. Returns the part after the last.
+int64_t merge_parts(const Call& call, const Task* tasks, int64_t row, Range segments, int64_t part) {
+  if (tasks[part].segments.end == segments.end) return part + 1;
+  const int64_t fork = fork_of(segments), later = merge_parts(call, tasks, row, {segments.first, fork}, part);
+  const int64_t end = merge_parts(call, tasks, row, {fork, segments.end}, later), query = row * call.group;
+  call.part(*tasks->block, part, query).merge(call.part(*tasks->block, later, query), call.group);
+  return end;
 }
 
 }  // namespace
@@ -260,17 +297,39 @@ void attend(Matrix queries, const KvCache& cache, const TreeLayout& layout, cons
   check_indices(layout.trunk_slots.first(layout.trunk_starts.back()), cache.slots, "trunk slot");
   check_indices(layout.branch_slots, cache.slots, "branch slot");
 
-  const int64_t group = queries.columns / cache.head_size / cache.heads;
-  const int64_t task_rows = std::max<int64_t>(1, kTaskQueries / group);
+  const Call call{queries, cache, layout, sinks, out};
+  const int64_t threads = num_threads();
+  std::vector<Block> blocks = choose_blocks(call, threads);
+  int64_t max_work = 0, part_floats = 0;
+  for (const Block& block : blocks) max_work += call.work(block, block.segments());
+  if (threads > 1) max_work = std::max(max_work / (threads * kTasksPerThread), 2 * kSegment * kReadQueries);
+
   std::vector<Task> tasks;
-  for (size_t request = 0; request < layout.requests(); ++request) {
-    const int64_t first = layout.row_starts[request], last = layout.row_starts[request + 1];
-    for (int64_t head = 0; head < cache.heads; ++head)
-      for (int64_t row = first; row < last; row += task_rows)
-        tasks.push_back({row, std::min(task_rows, last - row), head, layout.trunk(request)});
+  std::vector<std::pair<const Block*, int64_t>> split_rows;
+  const auto floats_of = [&](const Block& block) { return block.tasks > 1 ? block.tasks * block.rows * call.group * call.partial_stride : 0; };
+  for (Block& block : blocks) {
+    block.first_task = tasks.size();
+    add_tasks(call, block, block.segments(), max_work, tasks);
+    block.tasks = tasks.size() - block.first_task;
+    part_floats += floats_of(block);
+    for (int64_t row = 0; block.tasks > 1 && row < block.rows; ++row) split_rows.emplace_back(&block, row);
   }
+  thread_local std::vector<Vec> memory;
+  memory.resize(std::max<size_t>(memory.size(), part_floats / kLanes));
+  float* unused = (float*)memory.data();
+  for (Block& block : blocks) block.parts = std::exchange(unused, unused + floats_of(block));
+
   with_kv_type(cache, [&]<class T>() {
-    parallel_for(tasks.size(), [&](int64_t i) { run_task<T>(tasks[i], queries, cache, layout, sinks, out); });
+    const int64_t count = tasks.size();
+    parallel_for(
+        count, [&](int64_t i) { TaskRunner<T>(call, tasks[i], i + 1 < count ? &tasks[i + 1] : nullptr).run(i); },
+        [&](int64_t i) { return call.work(*tasks[i].block, tasks[i].segments); });
+    if (split_rows.empty()) return;
+    parallel_for(split_rows.size(), [&](int64_t i) {
+      const auto [block, row] = split_rows[i];
+      merge_parts(call, &tasks[block->first_task], row, block->segments(), 0);
+      call.finish<T>(*block, row * call.group, call.group, call.part(*block, 0, row * call.group));
+    });
   });
   std::fill(out[layout.row_starts.back()], out[out.rows], 0.f);
 }

@@ -1,6 +1,8 @@
 // The module, and the bindings of the kernels that read no packed weight.
 #include "bindings.h"
 
+#include <thread>
+
 #include "thread_pool.h"
 
 namespace alula {
@@ -105,7 +107,10 @@ std::vector<std::string> supported_instruction_sets() {
 void bind(nb::module_& module) {
   module.attr("HEAD_SIZE_MULTIPLE") = kHeadSizeMultiple;
   module.def("supported_instruction_sets", supported_instruction_sets);
-  module.def("set_num_threads", set_num_threads);
+  module.def("set_num_threads", set_num_threads, nb::arg("count"), nb::arg("cpus") = std::thread::hardware_concurrency(),
+             nb::arg("affinities") = std::vector<std::vector<int>>());
+  module.def("start_task_log", start_task_log);
+  module.def("stop_task_log", stop_task_log);
   nb::class_<Tape>(module, "Tape").def("replay", &Tape::replay);
 
   nb::class_<Kernels> kernels(module, "Kernels");
@@ -169,6 +174,12 @@ void bind(nb::module_& module) {
     const Matrix from = matrix(x, kAny, kAny, "x");
     self.run(rms_norm, from, data_of<float>(weight, {from.columns}, "weight"), eps,
              matrix(out, from.rows, from.columns, "out"));
+  });
+
+  kernels.def("add_rms_norm", [](Kernels& self, Array x, Array residual, Array weight, float eps, Array total, Array out) {
+    const Matrix from = matrix(x, kAny, kAny, "x");
+    self.run(add_rms_norm, from, matrix(residual, from.rows, from.columns, "residual"), data_of<float>(weight, {from.columns}, "weight"),
+             eps, matrix(total, from.rows, from.columns, "total"), matrix(out, from.rows, from.columns, "out"));
   });
 
   kernels.def("glu", [](Kernels& self, Array gate_up, int activation, Array out) {

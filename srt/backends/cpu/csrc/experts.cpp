@@ -1,7 +1,7 @@
 // A mixture of experts: routing, and the gated MLPs of the experts in use.
 //
 // The (row, expert) pairs are sorted by expert and cut into *groups*, each of one expert. As many
-// groups as stay in cache make a *wave*, which takes each stage together: a pass of a few rows is
+// groups as stay in the threads' caches make a *wave*, which takes each stage together: a pass of a few rows is
 // one wave, and so has two long streams of weights. A row's experts are added in the order of
 // their numbers.
 #include <numeric>
@@ -13,8 +13,8 @@ namespace alula {
 namespace {
 
 constexpr int64_t kGroupRows = 56;  // whole tiles in both products
-constexpr int64_t kWaveRows = 2 * kGroupRows;
 constexpr int64_t kTaskElements = 8 << 10;  // worth handing to another core
+constexpr int64_t kReadRows = 8;            // reading weights from memory takes as long as this many rows' products
 
 struct Choice {
   int64_t row, expert;
@@ -69,9 +69,9 @@ T* room_for(std::vector<Vec>& memory, int64_t count) {
 }
 
 // For a wave's products. Rows that lie a power of two apart would evict each other.
-Matrix padded_matrix(std::vector<Vec>& memory, int64_t outputs) {
+Matrix padded_matrix(std::vector<Vec>& memory, int64_t rows, int64_t outputs) {
   const int64_t columns = round_up(outputs, kPanelWidth) + kLanes;
-  return {room_for<float>(memory, kWaveRows * columns), kWaveRows, columns};
+  return {room_for<float>(memory, rows * columns), rows, columns};
 }
 
 // One matrix of each of a wave's experts, with their rows as the products read them.
@@ -81,23 +81,28 @@ class Stage {
     for (const Group& group : wave) row_bytes_ = std::max(row_bytes_, experts[group.expert]->row_bytes());
     row_bytes_ = round_up(row_bytes_, sizeof(Vec));
     thread_local std::vector<Vec> memory;
-    tiles_ = room_for<std::byte>(memory, kWaveRows * row_bytes_);
+    tiles_ = room_for<std::byte>(memory, (wave.back().first + wave.back().rows - wave[0].first) * row_bytes_);
   }
 
   // Has put(product, choice, to, stride) write each row's pieces into its tile.
   template <class Put>
   void fill(const Put& put) const {
-    parallel_for(wave_.size(), [&](int64_t index) {
-      const Group& group = wave_[index];
-      const Product& product = *experts_[group.expert];
-      const int64_t tiles = ceil_div(group.rows, product.tile_rows);
-      for (int64_t tile = 0; tile < tiles; ++tile) {
-        const int64_t start = group.rows * tile / tiles, rows = group.rows * (tile + 1) / tiles - start;
-        std::byte* const to = tiles_of(group) + start * product.row_bytes();
-        for (int64_t row = 0; row < rows; ++row)
-          put(product, group.first + start + row, to + row * product.piece_bytes, rows * product.piece_bytes);
-      }
-    });
+    struct Tile {
+      const Group* group;
+      int64_t start, rows;
+    };
+    std::vector<Tile> tiles;
+    for (const Group& group : wave_)
+      for (int64_t tile = 0, count = ceil_div(group.rows, experts_[group.expert]->tile_rows); tile < count; ++tile)
+        tiles.push_back({&group, group.rows * tile / count, group.rows * (tile + 1) / count - group.rows * tile / count});
+    const auto fill_tile = [&](int64_t index) {
+      const auto [group, start, rows] = tiles[index];
+      const Product& product = *experts_[group->expert];
+      std::byte* const to = tiles_of(*group) + start * product.row_bytes();
+      for (int64_t row = 0; row < rows; ++row)
+        put(product, group->first + start + row, to + row * product.piece_bytes, rows * product.piece_bytes);
+    };
+    parallel_for(tiles.size(), fill_tile, [&](int64_t index) { return tiles[index].rows; });
   }
 
   // out: [the wave's choices, at least the outputs]
@@ -105,7 +110,7 @@ class Stage {
     const Product& any = *experts_[wave_[0].expert];
     const int64_t panels = ceil_div(any.outputs, kPanelWidth);
     const int64_t per_task = panels_per_task(any.panel_bytes), tasks = ceil_div(panels, per_task);
-    parallel_for(wave_.size() * tasks, [&](int64_t task) {
+    const auto run = [&](int64_t task) {
       const size_t index = task / tasks;
       const Group &group = wave_[index], &next = wave_[std::min(index + 1, wave_.size() - 1)];
       const Product &product = *experts_[group.expert], &following = *experts_[next.expert];
@@ -113,7 +118,8 @@ class Stage {
       const int64_t first = task % tasks * per_task;
       for (int64_t panel = first; panel < std::min(first + per_task, panels); ++panel)
         product.multiply(tiles_of(group), panel, panel + 1 < panels ? product.panel(panel + 1) : following.panel(0), own);
-    });
+    };
+    parallel_for(wave_.size() * tasks, run, [&](int64_t task) { return std::max(wave_[task / tasks].rows, kReadRows); });
   }
 
  private:
@@ -142,7 +148,9 @@ void add_weighted(std::span<const Choice> choices, Matrix results, const float* 
   const int64_t tasks = std::min(ceil_div(choices.size() * out.columns, 2 * kTaskElements), out.rows);
   parallel_for(tasks, [&](int64_t task) {
     const int64_t first = out.rows * task / tasks, end = out.rows * (task + 1) / tasks;
-    int64_t own[kWaveRows], count = 0;
+    thread_local std::vector<int64_t> memory;
+    memory.resize(std::max(memory.size(), choices.size()));
+    int64_t *const own = memory.data(), count = 0;
     for (size_t choice = 0; choice < choices.size(); ++choice)
       if (first <= choices[choice].row && choices[choice].row < end) own[count++] = choice;
     for (int64_t i = 0; i < count; ++i) {
@@ -181,10 +189,11 @@ void experts(Matrix x, Matrix scores, const Experts& gate_up, const Experts& dow
   const std::vector<Group> groups = sort_into_groups(choices, scores.columns);
 
   const int64_t width = down[0]->inputs;
-  const Matrix wide = padded_matrix(wide_memory, 2 * width), results = padded_matrix(result_memory, out.columns);
+  const int64_t wave_rows = std::min<int64_t>(kGroupRows * std::max(2, num_threads() / 2), choices.size());
+  const Matrix wide = padded_matrix(wide_memory, wave_rows, 2 * width), results = padded_matrix(result_memory, wave_rows, out.columns);
   for (size_t begin = 0, end = 0; begin < groups.size(); begin = end) {
     int64_t rows = 0;
-    while (end < groups.size() && rows + groups[end].rows <= kWaveRows) rows += groups[end++].rows;
+    while (end < groups.size() && rows + groups[end].rows <= wave_rows) rows += groups[end++].rows;
     const auto wave = std::span(groups).subspan(begin, end - begin);
 
     const Stage widen(wave, gate_up);

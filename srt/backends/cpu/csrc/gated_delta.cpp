@@ -192,7 +192,7 @@ void make_unit(float* head, int64_t size, float length) {
   for (int64_t i = 0; i < size; i += kLanes) store(head + i, load(head + i) * factor);
 }
 
-// One key head of one request, with the value heads that use it.
+// Some value heads of one request, which use one key head.
 class Task {
  public:
   Task(const Call& call, const Plan& plan)
@@ -204,20 +204,21 @@ class Task {
     scratch_ = memory.data(), steps_ = scratch_ + scratch;
   }
 
-  void run(int64_t key_head) {
-    const int64_t key_heads = call_.cache.key_heads, group = call_.cache.value_heads / key_heads;
+  void run(int64_t first_head, int64_t heads) {
+    const int64_t key_heads = call_.cache.key_heads, group = call_.cache.value_heads / key_heads, key_head = first_head / group;
+    const bool is_first = first_head % group == 0;  // of the tasks that share the key head
     for_each_token([&](int64_t token) {
       float *const query = step(token).query(), *const key = step(token).key(key_size_);
-      convolve(token, (key_heads + key_head) * key_size_, key_size_, key);
+      convolve(token, (key_heads + key_head) * key_size_, key_size_, is_first, key);
       make_unit(key, key_size_, 1);
       if (plan_.tokens[token].row == kNone) return;
-      convolve(token, key_head * key_size_, key_size_, query);
+      convolve(token, key_head * key_size_, key_size_, is_first, query);
       make_unit(query, key_size_, 1 / std::sqrt(float(key_size_)));
       step(token).overlap = dot(query, key, key_size_);
     });
-    for (int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
+    for (int64_t head = first_head; head < first_head + heads; ++head) {
       for_each_token([&](int64_t token) {
-        convolve(token, 2 * key_heads * key_size_ + head * value_size_, value_size_, step(token).value(key_size_));
+        convolve(token, 2 * key_heads * key_size_ + head * value_size_, value_size_, true, step(token).value(key_size_));
         set_gates(token, head);
       });
       prefetch_channels(head + 1);
@@ -255,8 +256,8 @@ class Task {
       fetch(plan_.tokens[token].channels);
   }
 
-  // Some channels of a token after the convolution and SiLU. Also saves their part of a window.
-  void convolve(int64_t token, int64_t first, int64_t count, float* out) const {
+  // Some channels of a token after the convolution and SiLU. Also `saves` their part of a window.
+  void convolve(int64_t token, int64_t first, int64_t count, bool saves, float* out) const {
     const Matrix taps = call_.weights.taps;
     const float* history[kMaxTaps];
     for (int64_t tap = taps.rows - 1, at = token; tap >= 0; --tap, at = plan_.tokens[at].parent)
@@ -269,7 +270,7 @@ class Task {
       store(out + i, sum);
     }
     for (int64_t i = 0; i < count; i += kLanes) store(out + i, silu(load(out + i)));  // apart, more of them overlap
-    if (const int64_t save = plan_.tokens[token].save; save != kEmptyState)
+    if (const int64_t save = plan_.tokens[token].save; saves && save != kEmptyState)
       for (int64_t tap = 0; tap + 1 < taps.rows; ++tap)
         stream_copy(history[tap], count, call_.window(save) + tap * taps.columns + first);
   }
@@ -320,6 +321,15 @@ class Task {
   Vec *scratch_, *steps_;
 };
 
+// The value heads of a key head share its convolutions, unless threads would then stand idle.
+int64_t heads_per_task(const std::vector<Plan>& plans, const GatedDeltaCache& cache) {
+  int64_t total = 0, longest = 1;
+  for (const Plan& plan : plans) total += plan.sweeps.size(), longest = std::max<int64_t>(longest, plan.sweeps.size());
+  const int64_t group = cache.value_heads / cache.key_heads, long_tasks = total / longest * cache.key_heads;
+  const int64_t together = ceil_div(long_tasks, num_threads()) * group, apart = ceil_div(long_tasks * group, num_threads());
+  return 8 * apart < 7 * together ? 1 : group;
+}
+
 void check_states(const GatedDeltaCache& cache, const StateLayout& states, Indices slots) {
   check_indices(slots, cache.input_rows.size(), "slot");
   check_indices(states.input_rows, cache.inputs.rows, "input row");
@@ -341,9 +351,11 @@ void gated_delta(Matrix qkvz, Matrix ba, const GatedDeltaWeights& weights, float
   for (size_t request = 0; request < layout.requests(); ++request)
     if (layout.row_starts[request] < layout.row_starts[request + 1]) plans.push_back(plan_request(call, layout, states, request));
 
-  const int64_t rows = layout.row_starts.back(), key_heads = cache.key_heads;
+  const int64_t rows = layout.row_starts.back(), heads = heads_per_task(plans, cache), tasks = cache.value_heads / heads;
   for (int64_t row = 0; row < rows; ++row) cache.input_rows[slots[row]] = states.input_rows[row];
-  parallel_for(plans.size() * key_heads, [&](int64_t task) { Task(call, plans[task / key_heads]).run(task % key_heads); });
+  parallel_for(
+      plans.size() * tasks, [&](int64_t task) { Task(call, plans[task / tasks]).run(task % tasks * heads, heads); },
+      [&](int64_t task) { return plans[task / tasks].sweeps.size() * heads; });
   std::vector<int64_t> kept;
   for (int64_t row = 0; row < rows; ++row)
     if (states.input_rows[row] != kNotKept) kept.push_back(row);

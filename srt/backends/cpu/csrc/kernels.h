@@ -76,6 +76,7 @@ void add_bias(Matrix x, const float* bias, Matrix out);
 void scale(Matrix x, float factor, Matrix out);
 void take_rows(Matrix x, Indices rows, Matrix out);
 void rms_norm(Matrix x, const float* weight, float eps, Matrix out);
+void add_rms_norm(Matrix x, Matrix residual, const float* weight, float eps, Matrix total, Matrix out);
 void norm_heads(Matrix qkv, const float* query_weight, const float* key_weight, int64_t head_size, int64_t kv_heads,
                 float eps, bool norms_values, Matrix out);
 void gate_row(const float* gates, const float* x, int64_t width, Activation activation, float* out);

@@ -31,16 +31,6 @@ struct ScaledBytes {
 
 inline Vec load(ScaledBytes from) { return load((const int8_t*)from.code()) * splat(*from.scale()); }
 
-inline void prefetch_elements(ScaledBytes start, int64_t count) {
-  prefetch_bytes(start.code(), count);
-  prefetch_bytes(start.scale(), 1);
-}
-
-template <class T>
-void prefetch_elements(const T* start, int64_t count) {
-  prefetch_bytes(start, count * sizeof(T));
-}
-
 // One head's keys or values. T is int8_t in 8 bits.
 template <class T>
 struct HeadCache {
@@ -60,9 +50,12 @@ struct HeadCache {
       return data + slot * size;
   }
 
-  // Elements `first` up to `end` of an entry, if there is one.
-  void prefetch(Indices slots, size_t index, int64_t first, int64_t end) const {
-    if (index < slots.size()) prefetch_elements((*this)[slots[index]] + first, end - first);
+  // With each entry starting at this element. In 8 bits, reads may leave its group only if it is the first of that.
+  HeadCache from(int64_t element) const {
+    HeadCache rest = *this;
+    rest.data += element;
+    if (scales) rest.scales += element / kKvGroup;
+    return rest;
   }
 };
 

@@ -6,7 +6,7 @@ namespace alula {
 namespace {
 
 // Handing a task to another core costs about as much as this many elements.
-constexpr int64_t kTaskElements = 16 << 10;
+constexpr int64_t kTaskElements = 8 << 10;
 
 template <class Body>
 void for_each_row(Matrix x, const Body& body) {
@@ -16,11 +16,25 @@ void for_each_row(Matrix x, const Body& body) {
   });
 }
 
-// out[row][i:i + kLanes] = body(i, elements left)
+// Runs body(row, first column, columns) over all of x, for an op whose elements do not mix. Rows
+// are cut at whole vectors.
 template <class Body>
-void fill_row(Matrix out, int64_t row, const Body& body) {
-  for (int64_t i = 0; i < out.columns; i += kLanes)
-    store_upto(out[row] + i, out.columns - i, body(i, out.columns - i));
+void for_each_run(Matrix x, const Body& body) {
+  const int64_t runs = x.columns / kTaskElements;
+  if (runs < 2) return for_each_row(x, [&](int64_t row) { body(row, 0, x.columns); });
+  const int64_t length = round_up(ceil_div(x.columns, runs), kLanes), count = ceil_div(x.columns, length);
+  parallel_for(x.rows * count, [&](int64_t task) {
+    const int64_t first = task % count * length;
+    body(task / count, first, std::min(length, x.columns - first));
+  });
+}
+
+// out[row][i:i + kLanes] = body(row, i, elements left)
+template <class Body>
+void fill(Matrix out, const Body& body) {
+  for_each_run(out, [&](int64_t row, int64_t first, int64_t count) {
+    for (int64_t i = first, end = first + count; i < end; i += kLanes) store_upto(out[row] + i, end - i, body(row, i, end - i));
+  });
 }
 
 // `weight` may be null.
@@ -65,23 +79,15 @@ Vec gated(Vec gate, Vec x, Activation activation) {
 }  // namespace
 
 void add(Matrix x, Matrix y, Matrix out) {
-  for_each_row(x, [&](int64_t row) {
-    fill_row(out, row, [&](int64_t i, int64_t left) {
-      return load_upto(x[row] + i, left) + load_upto(y[row] + i, left);
-    });
-  });
+  fill(out, [&](int64_t row, int64_t i, int64_t left) { return load_upto(x[row] + i, left) + load_upto(y[row] + i, left); });
 }
 
 void add_bias(Matrix x, const float* bias, Matrix out) {
-  for_each_row(x, [&](int64_t row) {
-    fill_row(out, row, [&](int64_t i, int64_t left) { return load_upto(x[row] + i, left) + load_upto(bias + i, left); });
-  });
+  fill(out, [&](int64_t row, int64_t i, int64_t left) { return load_upto(x[row] + i, left) + load_upto(bias + i, left); });
 }
 
 void scale(Matrix x, float factor, Matrix out) {
-  for_each_row(x, [&](int64_t row) {
-    fill_row(out, row, [&](int64_t i, int64_t left) { return load_upto(x[row] + i, left) * factor; });
-  });
+  fill(out, [&](int64_t row, int64_t i, int64_t left) { return load_upto(x[row] + i, left) * factor; });
 }
 
 void take_rows(Matrix x, Indices rows, Matrix out) {
@@ -91,6 +97,14 @@ void take_rows(Matrix x, Indices rows, Matrix out) {
 
 void rms_norm(Matrix x, const float* weight, float eps, Matrix out) {
   for_each_row(x, [&](int64_t row) { normalize(x[row], weight, eps, x.columns, out[row]); });
+}
+
+void add_rms_norm(Matrix x, Matrix residual, const float* weight, float eps, Matrix total, Matrix out) {
+  for_each_row(x, [&](int64_t row) {
+    for (int64_t i = 0, left = x.columns; left > 0; i += kLanes, left -= kLanes)
+      store_upto(total[row] + i, left, load_upto(x[row] + i, left) + load_upto(residual[row] + i, left));
+    normalize(total[row], weight, eps, x.columns, out[row]);
+  });
 }
 
 void norm_heads(Matrix qkv, const float* query_weight, const float* key_weight, int64_t head_size, int64_t kv_heads,
@@ -110,24 +124,24 @@ void gate_row(const float* gates, const float* x, int64_t width, Activation acti
 }
 
 void glu(Matrix gate_up, Activation activation, Matrix out) {
-  for_each_row(gate_up, [&](int64_t row) { gate_row(gate_up[row], gate_up[row] + out.columns, out.columns, activation, out[row]); });
-}
-
-void gelu_mul(Matrix x, Matrix gates, Matrix out) {
-  for_each_row(x, [&](int64_t row) { gate_row(gates[row], x[row], x.columns, Activation::kGelu, out[row]); });
-}
-
-void soft_cap(Matrix logits, float cap, Matrix out) {
-  for_each_row(logits, [&](int64_t row) {
-    fill_row(out, row, [&](int64_t i, int64_t left) { return cap * tanh(load_upto(logits[row] + i, left) / cap); });
+  for_each_run(out, [&](int64_t row, int64_t first, int64_t count) {
+    gate_row(gate_up[row] + first, gate_up[row] + out.columns + first, count, activation, out[row] + first);
   });
 }
 
+void gelu_mul(Matrix x, Matrix gates, Matrix out) {
+  for_each_run(out, [&](int64_t row, int64_t first, int64_t count) {
+    gate_row(gates[row] + first, x[row] + first, count, Activation::kGelu, out[row] + first);
+  });
+}
+
+void soft_cap(Matrix logits, float cap, Matrix out) {
+  fill(out, [&](int64_t row, int64_t i, int64_t left) { return cap * tanh(load_upto(logits[row] + i, left) / cap); });
+}
+
 void sigmoid_mul(Matrix x, Matrix gates, Matrix out) {
-  for_each_row(x, [&](int64_t row) {
-    fill_row(out, row, [&](int64_t i, int64_t left) {
-      return load_upto(x[row] + i, left) * sigmoid(gates.columns == 1 ? splat(*gates[row]) : load_upto(gates[row] + i, left));
-    });
+  fill(out, [&](int64_t row, int64_t i, int64_t left) {
+    return load_upto(x[row] + i, left) * sigmoid(gates.columns == 1 ? splat(*gates[row]) : load_upto(gates[row] + i, left));
   });
 }
 

@@ -1,6 +1,6 @@
-// Each thread starts on its own run of consecutive tasks, which keeps its reads sequential, and
-// then takes from the others' runs. So nobody waits for a thread that is asleep or has lost its
-// core to the HTTP process, unless it is in the middle of a task.
+// Each thread starts on its own run of consecutive tasks, which keeps its reads sequential and on
+// its NUMA node, and then takes from the others' runs. A loop ends with its last task. So nobody
+// waits for a thread that is slow, asleep or has lost its core, unless it is in the middle of a task.
 #include "thread_pool.h"
 
 #include <atomic>
@@ -8,8 +8,14 @@
 #include <condition_variable>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <stdexcept>
 #include <thread>
-#include <vector>
+#include <utility>
+
+#if defined(__linux__)
+#include <sched.h>
+#endif
 
 namespace alula {
 namespace {
@@ -23,102 +29,164 @@ bool spin_until(const Condition& done) {
   for (int spins = 1; !done(); ++spins) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
 #endif
     if (spins % 64 == 0 && std::chrono::steady_clock::now() > deadline) return false;
   }
   return true;
 }
 
+// If the system refuses, as after a change of the cpuset, the thread runs where it did.
+void keep_this_thread_on([[maybe_unused]] const std::vector<int>& cpus) {
+#if defined(__linux__)
+  cpu_set_t sets[8] = {};  // as many CPUs as Linux supports
+  for (const int cpu : cpus) CPU_SET_S(cpu, sizeof sets, sets);
+  if (!cpus.empty()) sched_setaffinity(0, sizeof sets, sets);
+#endif
+}
+
+// Where threads sleep until an atomic changes. Waking costs nothing while none does.
+class Sleepers {
+ public:
+  template <class Condition>
+  void sleep_until(const Condition& done) {
+    std::unique_lock lock(mutex_);
+    ++count_;
+    wake_.wait(lock, done);
+    --count_;
+  }
+
+  void wake(bool all) {
+    if (count_ == 0) return;
+    mutex_.lock(), mutex_.unlock();  // lets one that has found no change fall asleep
+    all ? wake_.notify_all() : wake_.notify_one();
+  }
+
+ private:
+  alignas(64) std::atomic<int> count_ = 0;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+};
+
+// A run of tasks. Both ends are in one word, so a thread that comes late claims either nothing, or
+// a task of the loop that is running by then.
+class alignas(64) Share {
+ public:
+  void assign(uint64_t first, uint64_t end) { ends_.store(end << 32 | first, std::memory_order_release); }
+
+  std::optional<uint32_t> claim() {
+    for (uint64_t ends = ends_.load(std::memory_order_relaxed); uint32_t(ends) < ends >> 32;)
+      if (ends_.compare_exchange_weak(ends, ends + 1, std::memory_order_acquire)) return uint32_t(ends);
+    return std::nullopt;
+  }
+
+ private:
+  std::atomic<uint64_t> ends_ = 0;
+};
+
 class ThreadPool {
  public:
-  explicit ThreadPool(int size) : shares_(size) {
-    for (int self = 1; self < size; ++self) threads_.emplace_back([this, self] { serve(self); });
+  ThreadPool(int size, bool spins, std::vector<std::vector<int>> affinities) : shares_(size), spins_(spins) {
+    affinities.resize(size);
+    for (int self = 1; self < size; ++self)
+      threads_.emplace_back([this, self, cpus = affinities[self]] { keep_this_thread_on(cpus), serve(self); });
   }
 
   ~ThreadPool() {
     stopping_ = true;
-    announce();
+    helpers_.wake(true);
     for (auto& thread : threads_) thread.join();
   }
 
-  void run(int64_t count, void (*run)(const void*, int64_t), const void* body) {
+  void run(const Loop& loop) {
+    loop_ = loop;
+    unfinished_ = loop.count;
     const int64_t size = shares_.size();
-    for (int64_t i = 0; i < size; ++i) {
-      shares_[i].next.store(count * i / size, std::memory_order_relaxed);
-      shares_[i].end = count * (i + 1) / size;
-    }
-    run_ = run;
-    body_ = body;
-    open_ = true;
-    announce();
-    work(0);
-    open_ = false;
-    while (!spin_until([&] { return working_ == 0; })) std::this_thread::yield();
+    const auto start = [&](int64_t thread) { return (loop.count * thread + size - 1) / size; };
+    for (int64_t i = 0; i < size; ++i) shares_[i].assign(start(i), start(i + 1));
+    ++loops_;
+    helpers_.wake(false);  // which wakes the others, while this thread works
+    work(0, false);
+    wait(caller_, [&] { return unfinished_ == 0; });
   }
 
  private:
-  struct alignas(64) Share {
-    std::atomic<int64_t> next;
-    int64_t end;
-  };
-
-  void announce() {
-    ++job_;
-    if (sleeping_ == 0) return;
-    std::lock_guard lock(sleep_mutex_);
-    wake_.notify_all();
+  // Returns whether it slept.
+  template <class Condition>
+  bool wait(Sleepers& sleepers, const Condition& done) {
+    if (done() || (spins_ && spin_until(done))) return false;
+    sleepers.sleep_until(done);
+    return true;
   }
 
-  void work(size_t self) {
+  void work(size_t self, bool wakes_others) {
     for (size_t offset = 0; offset < shares_.size(); ++offset) {
-      Share& share = shares_[(self + offset) % shares_.size()];
-      for (int64_t task; (task = share.next++) < share.end;) run_(body_, task);
+      Share& share = shares_[self + offset - (self + offset < shares_.size() ? 0 : shares_.size())];
+      int64_t finished = 0;
+      for (; const auto task = share.claim(); ++finished) {
+        if (std::exchange(wakes_others, false)) helpers_.wake(spins_);
+        loop_.run(loop_.body, *task);
+      }
+      if (finished && (unfinished_ -= finished) == 0) return caller_.wake(false);
     }
   }
 
   void serve(int self) {
     for (uint64_t seen = 0; !stopping_;) {
-      const auto has_news = [&] { return job_ != seen || stopping_; };
-      if (!spin_until(has_news)) {
-        std::unique_lock lock(sleep_mutex_);
-        ++sleeping_;
-        wake_.wait(lock, has_news);
-        --sleeping_;
-      }
-      seen = job_;
-      // Counted first and checked second, so that a job never ends under a latecomer.
-      ++working_;
-      if (open_) work(self);
-      --working_;
+      const bool slept = wait(helpers_, [&] { return loops_ != seen || stopping_; });
+      seen = loops_;
+      work(self, slept);
     }
   }
 
   std::vector<Share> shares_;
   std::vector<std::thread> threads_;
-  void (*run_)(const void*, int64_t) = nullptr;
-  const void* body_ = nullptr;
-  std::atomic<uint64_t> job_ = 0;
-  std::atomic<int> working_ = 0, sleeping_ = 0;
-  std::atomic<bool> open_ = false, stopping_ = false;
-  std::mutex sleep_mutex_;
-  std::condition_variable wake_;
+  const bool spins_;
+  // Each on its own cache line, since threads spin on them.
+  alignas(64) Loop loop_{};
+  alignas(64) std::atomic<int64_t> unfinished_ = 0;
+  alignas(64) std::atomic<uint64_t> loops_ = 0;
+  std::atomic<bool> stopping_ = false;
+  Sleepers helpers_, caller_;
 };
 
 // One for the process, as there is one set of cores.
 std::mutex pool_mutex;
 std::unique_ptr<ThreadPool> pool;
+std::atomic<int> pool_size = 1;
+std::optional<std::vector<std::vector<int64_t>>> task_log;
 
 }  // namespace
 
-void set_num_threads(int count) {
+void set_num_threads(int count, int cpus, const std::vector<std::vector<int>>& affinities) {
+  if (count < 1) throw std::invalid_argument("there must be at least one thread");
   std::lock_guard lock(pool_mutex);
-  pool = count > 1 ? std::make_unique<ThreadPool>(count) : nullptr;
+  pool = count > 1 ? std::make_unique<ThreadPool>(count, count <= cpus, affinities) : nullptr;
+  pool_size = count;
 }
 
-void run_tasks(int64_t count, void (*run)(const void*, int64_t), const void* body) {
+int num_threads() { return pool_size; }
+
+void run_tasks(const Loop& loop) {
+  if (loop.count > UINT32_MAX) throw std::length_error("a loop has too many tasks");
   std::lock_guard lock(pool_mutex);
-  if (pool && count > 1) return pool->run(count, run, body);
-  for (int64_t task = 0; task < count; ++task) run(body, task);
+  if (task_log) {
+    auto& sizes = task_log->emplace_back();
+    for (int64_t task = 0; task < loop.count; ++task) sizes.push_back(loop.size(loop.size_of, task));
+  }
+  if (pool && loop.count > 1) return pool->run(loop);
+  for (int64_t task = 0; task < loop.count; ++task) loop.run(loop.body, task);
+}
+
+void start_task_log() {
+  std::lock_guard lock(pool_mutex);
+  task_log.emplace();
+}
+
+std::vector<std::vector<int64_t>> stop_task_log() {
+  std::lock_guard lock(pool_mutex);
+  return std::exchange(task_log, std::nullopt).value();
 }
 
 }  // namespace alula

@@ -1,17 +1,42 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 namespace alula {
 
-void set_num_threads(int count);
+// Threads that outnumber the `cpus` that the process may use sleep instead of spinning. `affinities`
+// is empty, or lists each thread's CPUs. Thread 0 is whichever calls a kernel, and is never moved.
+void set_num_threads(int count, int cpus, const std::vector<std::vector<int>>& affinities);
 
-void run_tasks(int64_t count, void (*run)(const void* body, int64_t task), const void* body);
+// It may decide how work is cut into tasks, but never the order of a sum.
+int num_threads();
+
+struct Loop {
+  int64_t count;
+  const void *body, *size_of;
+  void (*run)(const void* body, int64_t task);
+  int64_t (*size)(const void* size_of, int64_t task);
+};
+
+void run_tasks(const Loop& loop);
 
 // Runs body(0) to body(count - 1), each on some thread. A body must not throw or nest.
+// size_of(task) is its work, in any unit, and is asked only for the log.
+template <class Body, class Size>
+void parallel_for(int64_t count, const Body& body, const Size& size_of) {
+  run_tasks({count, &body, &size_of, [](const void* f, int64_t task) { (*static_cast<const Body*>(f))(task); },
+             [](const void* f, int64_t task) -> int64_t { return (*static_cast<const Size*>(f))(task); }});
+}
+
+// For tasks that are about equal.
 template <class Body>
 void parallel_for(int64_t count, const Body& body) {
-  run_tasks(count, [](const void* b, int64_t task) { (*static_cast<const Body*>(b))(task); }, &body);
+  parallel_for(count, body, [](int64_t) { return 1; });
 }
+
+// The sizes of the tasks of each loop in between. They show the balance on cores that are not at hand.
+void start_task_log();
+std::vector<std::vector<int64_t>> stop_task_log();
 
 }  // namespace alula

@@ -315,18 +315,22 @@ inline void store_upto(float* to, int64_t count, Vec x) {
   std::copy_n(lanes, std::max<int64_t>(count, 0), to);
 }
 
-template <int Offset, size_t... Lane>
-inline Vec interleave(Vec a, Vec b, std::index_sequence<Lane...>) {
+// Lane i of the result is lane Source(i) of a and b, laid end to end.
+template <auto Source, size_t... Lane>
+inline Vec shuffle(Vec a, Vec b, std::index_sequence<Lane...>) {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, (Offset + Lane / 2 + Lane % 2 * kLanes)...);
+  return __builtin_shufflevector(a, b, Source(Lane)...);
 #else
-  return __builtin_shuffle(a, b, IntVec{int(Offset + Lane / 2 + Lane % 2 * kLanes)...});
+  return __builtin_shuffle(a, b, IntVec{Source(Lane)...});
 #endif
 }
 
+template <int Half>
+constexpr int zip(int lane) { return Half * kLanes / 2 + lane / 2 + lane % 2 * kLanes; }
+
 // {a[0], b[0], a[1], b[1], ...}, and the same from the middle on.
-inline Vec zip_low(Vec a, Vec b) { return interleave<0>(a, b, std::make_index_sequence<kLanes>{}); }
-inline Vec zip_high(Vec a, Vec b) { return interleave<kLanes / 2>(a, b, std::make_index_sequence<kLanes>{}); }
+inline Vec zip_low(Vec a, Vec b) { return shuffle<zip<0>>(a, b, std::make_index_sequence<kLanes>{}); }
+inline Vec zip_high(Vec a, Vec b) { return shuffle<zip<1>>(a, b, std::make_index_sequence<kLanes>{}); }
 
 // Every lane gets all the lanes, combined by an operation whose order does not matter.
 template <class Combine>
@@ -372,18 +376,33 @@ inline Vec sigmoid(Vec x) {
 
 inline Vec silu(Vec x) { return x * sigmoid(x); }
 
-inline void transpose(Vec (&rows)[kLanes]) {
-#pragma GCC unroll 4
-  for (int width = 1; width < kLanes; width *= 2) {
-    Vec next[kLanes];
-#pragma GCC unroll 8
-    for (int i = 0; i < kLanes / 2; ++i) {
-      next[2 * i] = zip_low(rows[i], rows[i + kLanes / 2]);
-      next[2 * i + 1] = zip_high(rows[i], rows[i + kLanes / 2]);
-    }
+// The shuffles of a transposition, chosen to be one instruction each. The first two keep within
+// groups of four lanes, and the last moves whole groups.
+template <int Half>
+constexpr int zip_lanes(int lane) { return lane / 4 * 4 + 2 * Half + lane % 4 / 2 + lane % 2 * kLanes; }
+template <int Half>
+constexpr int zip_pairs(int lane) { return lane / 4 * 4 + 2 * Half + lane % 2 + lane % 4 / 2 * kLanes; }
+template <int Half>
+constexpr int unzip_groups(int lane) { return lane / 4 * 8 + 4 * Half + lane % 4; }
+
+template <int Distance, auto Low, auto High>
+[[gnu::always_inline]] inline void exchange(Vec (&rows)[kLanes]) {
 #pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
+  for (int i = 0; i < kLanes; ++i) {
+    if (i & Distance) continue;
+    const Vec a = rows[i], b = rows[i + Distance];
+    rows[i] = shuffle<Low>(a, b, std::make_index_sequence<kLanes>{});
+    rows[i + Distance] = shuffle<High>(a, b, std::make_index_sequence<kLanes>{});
   }
+}
+
+[[gnu::always_inline]] inline void transpose(Vec (&rows)[kLanes]) {
+  exchange<1, zip_lanes<0>, zip_lanes<1>>(rows);
+  exchange<2, zip_pairs<0>, zip_pairs<1>>(rows);
+#pragma GCC unroll 4
+  for (int i = 0; i < kLanes; i += 4) std::swap(rows[i + 1], rows[i + 2]);
+  if constexpr (kLanes > 4) exchange<4, unzip_groups<0>, unzip_groups<1>>(rows);
+  if constexpr (kLanes > 8) exchange<8, unzip_groups<0>, unzip_groups<1>>(rows);
 }
 
 // Calls body.operator()<count>(), for 1 <= count <= Most: register tiles need a constant size.

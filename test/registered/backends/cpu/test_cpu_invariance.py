@@ -6,12 +6,13 @@ from random import Random
 import pytest
 import torch
 
+from srt.backends.int8_kv import Int8KV, load
 from srt.backends.layout import TreeLayout
 from srt.backends.random_batch import HeadShape, RequestShape, random_attention_case
 from srt.weights.quantizers import SCHEMES
 from support.ci_register import register_cpu_ci, run_file
 from support.cpu_ops import cpu_ops, every_dtype, every_isa, normal
-from support.oracle import visible_slots
+from support.oracle import assert_rows_close, naive_attention, visible_slots
 
 register_cpu_ci(est_time=10, suite="base-a-test-cpu")
 
@@ -39,6 +40,14 @@ def test_linear_ignores_the_number_of_rows(isa, kind, inputs):
     alone = torch.cat([ops.linear(row, weight) for row in x.split(1)])
     for rows in [*range(2, 17), 29, 31, 60, 61, 66, 131]:
         assert torch.equal(ops.linear(x[-rows:], weight), alone[-rows:]), rows
+
+
+def test_long_rows_are_cut_without_a_seam(isa):
+    ops, (x, y) = cpu_ops(isa), normal(2, 2, 25_003)
+    for op in (ops.add, ops.gelu_mul, ops.sigmoid_mul, lambda *xy: ops.glu(torch.cat(xy, 1))):
+        pieces = zip(x.split(999, 1), y.split(999, 1), strict=True)
+        apart = [op(a.contiguous(), b.contiguous()) for a, b in pieces]
+        assert torch.equal(op(x, y), torch.cat(apart, 1))
 
 
 def test_small_ops_ignore_the_number_of_rows(isa):
@@ -69,15 +78,50 @@ def test_attention_ignores_where_a_prompt_is_cut(isa, dtype, head_size):
         assert torch.equal(chunk, whole[start:end])
 
 
+def decoded_alone(ops, case, row, slots, sinks=None):
+    """In other slots, which are in a row. Those before a window hold NaN."""
+    window, taken = case.layout.window, torch.tensor(slots)
+    kv = [
+        Int8KV(*(part[:, taken] for part in pool)) if isinstance(pool, Int8KV) else pool[:, taken]
+        for pool in (case.keys, case.values)
+    ]
+    for pool in kv if window else ():
+        (pool.scales if isinstance(pool, Int8KV) else pool)[:, :-window] = torch.nan
+    return ops.attend(case.queries[row, None], *kv, chain_layout(len(slots), 1, window), sinks)[0]
+
+
 @pytest.mark.parametrize("window", [1, 3, 50, 70])
-def test_a_window_attends_as_if_its_keys_were_all_there_is(isa, window):
+def test_a_row_in_a_window_attends_as_if_decoded_alone(isa, window):
     ops = cpu_ops(isa)
     case = random_attention_case(Random(0), ops, HEADS, REQUESTS, window=window)
     together = ops.attend(case.queries, case.keys, case.values, case.layout)
     for row, slots in enumerate(visible_slots(case.layout)):
-        kv = (pool[:, slots[-window:]].contiguous() for pool in (case.keys, case.values))
-        alone = ops.attend(case.queries[row, None], *kv, chain_layout(len(slots[-window:]), 1))
-        assert torch.equal(alone[0], together[row]), row
+        assert torch.equal(decoded_alone(ops, case, row, slots), together[row]), row
+
+
+@pytest.mark.parametrize(
+    ("heads", "window", "kv_dtype"),
+    [
+        (HeadShape(1, 1, 64), None, torch.bfloat16),
+        (HeadShape(3, 1, 96), 600, torch.int8),
+        (HeadShape(1, 1, 288), 5, torch.float16),
+    ],
+    ids=str,
+)
+def test_attention_ignores_how_threads_split_the_keys(isa, heads, window, kv_dtype):
+    """Chunks, trees and windows that cross multiples of 256, where keys may be split."""
+    ops, sinks = cpu_ops(isa), 3 * normal(heads.num_heads)
+    requests = [RequestShape(760, 17), RequestShape(1277, 1, 10), RequestShape(511, 1)]
+    case = random_attention_case(Random(0), ops, heads, requests, 1, window, kv_dtype)
+    results = []
+    for threads in (64, 7, 2, 1):
+        ops.native.set_num_threads(threads)
+        results.append(ops.attend(case.queries, case.keys, case.values, case.layout, sinks))
+    assert all(torch.equal(result, results[0]) for result in results)
+    for row, slots in enumerate(visible_slots(case.layout)):
+        assert torch.equal(decoded_alone(ops, case, row, slots, sinks), results[0][row]), row
+    plain = replace(case, keys=load(case.keys), values=load(case.values))
+    assert_rows_close(results[0], naive_attention(plain, sinks), torch.float32)
 
 
 def test_nan_reaches_only_the_rows_whose_window_holds_it(isa):
