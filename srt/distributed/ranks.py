@@ -78,7 +78,8 @@ def open_own_device(args: ServerArgs, rank: int) -> Device:
     device = open_device(args.device, cards, ranks.index(rank))
     if device.torch.type == "cpu" and args.base_gpu_id and args.dp_size == 1:
         raise LaunchError("--base-gpu-id chooses a GPU, and the device is the CPU.")
-    device.share_among(workers_on_node(args))
+    workers = workers_on_node(args)
+    device.share_among(workers, cards[ranks.index(rank)] % workers)
     return device
 
 

@@ -17,7 +17,7 @@ from srt.backends.cpu.threads import thread_count
 from srt.backends.device_graphs import graph_class
 from srt.errors import LaunchError
 from srt.models.config import ModelConfig
-from srt.utils import resources
+from srt.utils import cores, resources
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Device:
         self._api = torch.get_device_module(kind)
         self._api.set_device(index)
 
-    def share_among(self, workers: int) -> None:
+    def share_among(self, workers: int, place: int = 0) -> None:
         """Each worker has a card to itself."""
 
     @property
@@ -163,8 +163,9 @@ class Cpu(Device):
     shares_memory = True
     collectives = "gloo"
 
-    def share_among(self, workers: int) -> None:
+    def share_among(self, workers: int, place: int = 0) -> None:
         self.sharers = workers
+        cores.keep_to_own_nodes(workers, place, self.threads)
 
     @property
     def has_graphs(self) -> bool:
@@ -209,8 +210,8 @@ def is_out_of_memory(error: Exception) -> bool:
 
 def set_threads(asked: int | None = None, workers: int = 1) -> None:
     """Call once, before a backend is opened. By default the `workers` divide this machine."""
-    cores = min(torch.get_num_threads(), resources.usable_cpus())  # PyTorch knows of no quota
-    torch.set_num_threads(asked or resources.omp_threads() or max(cores // workers, 1))
+    count = min(cores.physical_cores(), resources.usable_cpus())
+    torch.set_num_threads(asked or resources.omp_threads() or max(count // workers, 1))
 
 
 def open_device(kind: str | None, cards: range = range(1), place: int = 0) -> Device:

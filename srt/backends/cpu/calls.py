@@ -9,7 +9,7 @@ from torch.utils.dlpack import to_dlpack
 
 from srt.backends.cpu import load_native_module
 from srt.backends.cpu.memory import TapeMemory
-from srt.backends.cpu.threads import take_over_threads
+from srt.backends.cpu.threads import start_pool
 from srt.backends.device_graphs import Result
 from srt.backends.reference import Ops
 
@@ -19,7 +19,7 @@ class NativeOps(Ops):
         super().__init__(device, dtype)
         self.activation_dtype = torch.float32
         self.native = load_native_module()
-        self.native.set_num_threads(take_over_threads())
+        start_pool(self.native)
         self._kernels = self.native.Kernels()
         self._tape_chunks: list[Tensor] = []
         self._tape_memory: TapeMemory | None = None

@@ -11,9 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from srt.backends.cpu import numa
+from srt.backends.cpu.threads import thread_count
+from srt.utils import cores
 from srt.weights.layouts import Layout, Levels
 
-_HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
 
 
@@ -23,7 +25,10 @@ def anonymous_memory(size: int, huge_pages: bool) -> Tensor:
     if sys.platform == "linux":
         with suppress(OSError):  # a kernel built without transparent huge pages
             memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)
+    tensor = torch.frombuffer(memory, dtype=torch.uint8)
+    if nodes := cores.nodes_of_threads(thread_count()):
+        numa.interleave(tensor.data_ptr(), size, {node.number for node in nodes})
+    return tensor
 
 
 def held_bytes(layout: Layout, outputs: int, inputs: int) -> int:
@@ -36,16 +41,21 @@ class WeightArena:
     """Lays weights end to end in huge pages, which a small matrix alone would not fill."""
 
     _CHUNK = 256 << 20
+    _MAX_PLACED = 8192  # each placed run is a mapping, of which a process may have 65,530
 
     def __init__(self) -> None:
         self._unused = torch.empty(0, dtype=torch.uint8)
+        self._nodes = [node.number for node in cores.nodes_of_threads(thread_count())]
+        self._placed = 0
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._unused):
-            chunk = anonymous_memory(max(size, self._CHUNK) + _HUGE_PAGE, huge_pages=True)
-            self._unused = chunk[-chunk.data_ptr() % _HUGE_PAGE :]
+            chunk = anonymous_memory(max(size, self._CHUNK) + numa.HUGE_PAGE, huge_pages=True)
+            self._unused = chunk[-chunk.data_ptr() % numa.HUGE_PAGE :]
         taken, self._unused = self._unused[:size], self._unused[size + -size % _CACHE_LINE :]
+        if self._placed < self._MAX_PLACED:
+            self._placed += numa.place_by_thread(taken.data_ptr(), size, self._nodes)
         return taken.view(dtype).view(shape)
 
 

@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from types import ModuleType
 
 import torch
+
+from srt.utils import cores, resources
 
 
 @cache
@@ -13,6 +16,13 @@ def take_over_threads() -> int:
     count = torch.get_num_threads()
     torch.set_num_threads(1)
     return count
+
+
+def start_pool(native: ModuleType) -> None:
+    """Threads keep to a NUMA node, and not to a core, which the other processes may need."""
+    count = take_over_threads()
+    affinities = [node.cpus for node in cores.nodes_of_threads(count)]
+    native.set_num_threads(count, resources.usable_cpus(), affinities)
 
 
 def thread_count() -> int:

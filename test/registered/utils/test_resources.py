@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from srt.model_executor.device import GIB, open_device, set_threads
-from srt.utils import resources
+from srt.utils import cores, resources
 from support.ci_register import register_cpu_ci, run_file
 
 register_cpu_ci(est_time=3, suite="base-a-test-cpu")
@@ -177,8 +177,8 @@ def test_the_threads_of_a_worker(machine, monkeypatch, quota, variable, asked, w
     machine("0::/", [v2()], {"cg/cpu.max": f"{quota}00000 100000"})
     if variable is not None:
         monkeypatch.setenv("OMP_NUM_THREADS", variable)
-    counts = [CORES // 2]
-    monkeypatch.setattr(torch, "get_num_threads", lambda: counts[-1])
+    counts = []
+    monkeypatch.setattr(cores, "physical_cores", lambda: CORES // 2)
     monkeypatch.setattr(torch, "set_num_threads", counts.append)
     set_threads(asked, workers)
     assert counts[-1] == threads
