@@ -97,7 +97,7 @@ def test_kept_costs_correct_the_next_launchs_timing_and_take_on_its_speed():
 def test_a_useless_draft_is_not_tried_again_until_its_weights_change(
     machine, models, folder, tmp_path
 ):
-    draft = tmp_path / "draft"
+    machine.draft_share, draft = 0.12, tmp_path / "draft"
     machine.models = models | {"own": write_blurred_copy(models["useless"], draft, blur=0)}
 
     def reads_the_prompt(**settings):
