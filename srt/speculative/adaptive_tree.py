@@ -168,7 +168,7 @@ class AdaptiveTree(Speculation):
         }
         if shapes:
             steps, topk = shapes[choice.option]
-            if shares_memory:
+            if shares_memory and offers[winner].stops_early:
                 longest = max(1, *(job.request.tokens_left - 1 for job in jobs))
                 steps = min(constants.MAX_STEPS, longest)
             shape = TreeShape(steps, topk, limits.shape.nodes)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from srt.args.server_args import ServerArgs
@@ -15,8 +16,11 @@ from srt.model_executor.state_pool import StatePool
 from srt.models.config import ModelConfig
 from srt.models.decoder import Decoder
 from srt.models.heads.base import Tensors
+from srt.models.heads.dflash import DFlashHead
 from srt.models.interface import Model
 from srt.speculative.drafters.base import Drafter
+from srt.speculative.drafters.block.block_model import BlockModel
+from srt.speculative.drafters.block.drafter import BlockDrafter
 from srt.speculative.drafters.model.draft_model import DraftModel
 from srt.speculative.drafters.model.drafter import ModelDrafter
 from srt.speculative.drafters.model.features import FeatureStore
@@ -108,6 +112,10 @@ class DraftBuilder:
         lender = target if head and not head.has_kv else None
         num_slots = source.own_slots(self._args) or target.num_slots
         runner = new_runner(self._model, num_slots, states, drafting, lender=lender)
+        name = source.head_folder or source.model.name
+        if isinstance(self._model, DFlashHead) and features:
+            new_drafter = partial(BlockDrafter, BlockModel(runner, features, running))
+            return Draft(name, runner, new_drafter, loader.quantization, None, source)
         foreign = None
         if translation := self._translation:
             foreign = ForeignVocabulary(translation.target_ids, translation.first_ids())
@@ -122,7 +130,7 @@ class DraftBuilder:
                 head, source.model, target, features, loader.read_weights, adopt, translation
             )
         return Draft(
-            source.head_folder or source.model.name,
+            name,
             runner,
             self._drafter_factory(model, has_features=features is not None),
             loader.quantization,

@@ -13,6 +13,7 @@ TOPKS = (1, 2, 4)  # the widths that it offers; few widths make few tapes
 # of batch. Wide trees are for batches whose leaves take one pass of a product over the weights.
 WIDE_GRAPHS, MAX_WIDE_LEAVES = ((1, 4), (2, 4), (3, 4), (5, 4), (8, 4)), 32
 NARROW_GRAPHS = ((1, 4), (2, 2), (3, 1))
+SHORT_BLOCKS = (3, 7)  # the steps that a block drafter offers beside its own, for larger batches
 
 # Margins on what drafts must promise
 

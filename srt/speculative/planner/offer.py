@@ -15,6 +15,7 @@ class Offer:
     tokens: np.ndarray  # [options, sizes], expected of the round, the target's own included
     seconds: np.ndarray  # [options], to draft
     shapes: Sequence[tuple[int, int]] = ()  # each option's steps and topk; none if it is drafted
+    stops_early: bool = True  # where its probabilities can be read for nothing between steps
     catch_up: float = 0  # seconds, to compute once what it has missed of the requests
     is_tried: bool = True  # `tokens` rests on what the drafter has done of late, and not on hope
     # A trial drafts one step that is not verified, only compared with what comes.

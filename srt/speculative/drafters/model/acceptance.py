@@ -23,24 +23,35 @@ _STEP, _LEVELS = 0.025, 160
 _LEVEL_PROBS = np.exp(-_STEP * np.arange(_LEVELS))
 
 
+def first_kind(depth: int, depth_classes: int) -> int:
+    """With several classes, depths 1, 2, 3 to 4, 5 to 8 and so on have bands of their own."""
+    return BANDS * min((depth - 1).bit_length(), depth_classes - 1)
+
+
 class Candidates(NamedTuple):
     """One request's whole tree of a round, verified or not, and what came."""
 
     token_ids: list[int]
     parents: list[int]
-    bands: list[int]
+    kinds: list[int]
     new_tokens: list[int]
 
 
 class AcceptanceModel:
     """One for greedy requests and one for sampled ones."""
 
-    def __init__(self) -> None:
-        self.calibration = Calibration(_BAND_SCORES, _ROUNDS_REMEMBERED)
-        self._typical = np.zeros((TOPKS[-1], BANDS))
+    def __init__(
+        self, topks: Sequence[int] = TOPKS, max_steps: int = MAX_STEPS, depth_classes: int = 1
+    ) -> None:
+        """depth_classes: as for `first_kind`"""
+        self._topks, self._max_steps, self._depth_classes = topks, max_steps, depth_classes
+        self.calibration = Calibration(np.tile(_BAND_SCORES, depth_classes), _ROUNDS_REMEMBERED)
+        typical = np.zeros((ranks := max(topks), BANDS))
         for scores in _TYPICAL_SCORES:
-            self._typical[range(TOPKS[-1]), np.searchsorted(SCORE_BOUNDS, scores)] += 1
-        self._seen = np.zeros_like(self._typical)  # children of reached nodes, by rank and band
+            bands = np.searchsorted(SCORE_BOUNDS, [*scores, *[0] * ranks][:ranks])
+            typical[range(ranks), bands] += 1
+        self._typical = np.tile(typical, depth_classes)
+        self._seen = np.zeros_like(self._typical)  # children of reached nodes, by rank and kind
         self._unfaded = self._since_forecast = 0  # rounds
         self._expected: np.ndarray | None = None
 
@@ -52,16 +63,16 @@ class AcceptanceModel:
         tried, accepted = [], []
         elapsed, self._unfaded = self._unfaded, 0
         self._seen *= (1 - 1 / _ROUNDS_REMEMBERED) ** elapsed
-        for token_ids, parents, bands, new_tokens in rounds:
+        for token_ids, parents, kinds, new_tokens in rounds:
             node: int | None = 0
             for token in new_tokens:
                 children = [i for i, parent in enumerate(parents) if i and parent == node]
-                tried += (own := [bands[child] for child in children])
+                tried += (own := [kinds[child] for child in children])
                 self._seen[range(len(own)), own] += 1
                 node = next((child for child in children if token_ids[child] == token), None)
                 if node is None:
                     break
-                accepted.append(bands[node])
+                accepted.append(kinds[node])
         self.calibration.learn(tried, accepted, elapsed)
         self._since_forecast += elapsed
         if self._since_forecast >= _ROUNDS_BETWEEN_FORECASTS or not self.is_tried:
@@ -83,9 +94,9 @@ class AcceptanceModel:
 
     @property
     def expected(self) -> np.ndarray:
-        """[TOPKS, steps - 1, drafts]: how many of a request's likeliest drafts are accepted."""
+        """[topks, steps - 1, drafts]: how many of a request's likeliest drafts are accepted."""
         if self._expected is None:
-            self._expected = np.stack([self._forecast(topk) for topk in TOPKS])
+            self._expected = np.stack([self._forecast(topk) for topk in self._topks])
         return self._expected
 
     def gain_from_children(self, leaf_probs: np.ndarray, topk: int, min_prob: float) -> float:
@@ -93,18 +104,21 @@ class AcceptanceModel:
         probs = np.outer(leaf_probs, self.calibration.probs)
         return float((probs - min_prob).clip(min=0).sum(0) @ self._children(topk))
 
-    def _children(self, topk: int) -> np.ndarray:
-        """How many of a node's children fall in each band."""
-        counts = (self._seen + self._typical)[:topk]
+    def _children(self, topk: int, first: int = 0) -> np.ndarray:
+        """How many of a node's children fall in each band, of the kinds from `first` on."""
+        counts = (self._seen + self._typical)[:topk, first : first + BANDS]
         shares: np.ndarray = (counts / counts.sum(1, keepdims=True)).sum(0)
         return shares
 
     def _forecast(self, topk: int) -> np.ndarray:
         levels = np.rint(-np.log(self.calibration.probs + 1e-9) / _STEP).astype(int)
-        children = np.bincount(levels, self._children(topk), _LEVELS)[:_LEVELS]
+        children = {
+            at: np.bincount(levels[at : at + BANDS], self._children(topk, at), _LEVELS)[:_LEVELS]
+            for at in range(0, len(levels), BANDS)
+        }
         leaves, nodes, by_steps = np.ones(1), np.zeros(_LEVELS), []
-        for _ in range(MAX_STEPS):
-            new = np.convolve(leaves, children)[:_LEVELS]
+        for depth in range(1, 1 + self._max_steps):
+            new = np.convolve(leaves, children[first_kind(depth, self._depth_classes)])[:_LEVELS]
             nodes += new
             leaves = np.diff(new.cumsum().clip(max=topk), prepend=0)
             count, worth = (np.append(0, part).cumsum() for part in (nodes, nodes * _LEVEL_PROBS))

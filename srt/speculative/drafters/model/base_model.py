@@ -24,8 +24,8 @@ from srt.speculative.verifier import Outcomes
 
 class Expansion(NamedTuple):
     tree: Tree  # the likeliest nodes, in that order
-    # [3, requests, size], of all that the model drafted: token ids, parents and the bands of the
-    # scores. Further requests are padding.
+    # [3, requests, size], of all that the model drafted: token ids, parents and kinds, as in
+    # acceptance.py. Further requests are padding.
     candidates: Tensor
 
 

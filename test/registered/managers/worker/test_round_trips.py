@@ -21,9 +21,10 @@ from srt.model_executor.round_graphs import RoundGraphs
 from srt.models.heads import draft_vocabulary
 from srt.sampling.params import LogprobOptions, SamplingParams
 from srt.speculative.adaptive_tree import AdaptiveTree
+from srt.speculative.drafters.block import growth as block_growth
 from srt.speculative.drafters.model import growth
+from srt.speculative.drafters.model.base_drafter import BaseModelDrafter
 from srt.speculative.drafters.model.correction_fit import CorrectionEvidence
-from srt.speculative.drafters.model.drafter import ModelDrafter
 from srt.speculative.drafters.model.sampler import DraftSampler, Noise
 from srt.speculative.merge import merge
 from srt.speculative.origin import Origin
@@ -41,6 +42,7 @@ from support.ci_register import (
     run_file,
 )
 from support.device_work import Launches, Waits
+from support.dflash_heads import SECOND, write_dflash
 from support.in_process import InProcess, draft_args, tree_args
 from support.mtp_reference import write_mtp_target
 from support.plain_eagle import PlainHead
@@ -80,6 +82,8 @@ def models(tmp_path_factory):
     sibling = write_blurred_copy(target, folder / "sibling")
     hybrid = write_model(folder / "hybrid", **QWEN35_MOE | SMALL)
     sliding = write_model(folder / "sliding", **SLIDING | SMALL)
+    layers = {"head_dim": 64, "layer_types": SLIDING["layer_types"], "sliding_window": 7}
+    blocks = write_dflash(folder / "dflash2", hybrid, layers=layers, causal=False, **SECOND)
     heads = {
         "eagle": PlainHead(target, "eagle"),
         "eagle3": PlainHead(target, "eagle3", vocabulary=range(2, 26), feature_layers=(0, 1, 1)),
@@ -89,6 +93,7 @@ def models(tmp_path_factory):
         (folder / name).mkdir()
     return {
         **{it: (target, draft_args(heads[it].write(folder / it), "EAGLE")) for it in heads},
+        "dflash2": (hybrid, draft_args(blocks, "DFLASH")),
         "none": (target, {}),
         "ngram": (target, {"speculative_algorithm": "NGRAM"}),
         "standalone": (target, draft_args(sibling)),
@@ -156,7 +161,7 @@ def without_graphs(engine, batches):
     """From a fresh start, with the same plans."""
     engine.worker.step_runner._restart_speculation()
     for drafter in engine.worker.step_runner.speculation.drafters:
-        if isinstance(drafter, ModelDrafter):
+        if isinstance(drafter, BaseModelDrafter):
             drafter.model.restore(CorrectionEvidence())
     is_planned = isinstance(engine.worker.step_runner.speculation, AdaptiveTree)
 
@@ -168,6 +173,7 @@ def without_graphs(engine, batches):
     with (
         patch.object(RoundGraphs, "find", return_value=None),
         patch.object(growth, "merge", merge_as_if_padded),
+        patch.object(block_growth, "merge", merge_as_if_padded),
     ):
         return [engine.generate(*requests(batch)) for batch in batches]
 
@@ -183,14 +189,16 @@ def rounds_of(batches):
     ("kind", "shape"),
     [
         *((kind, TREE) for kind in ("eagle3", "graft", "mtp", "hybrid")),
-        *((kind, None) for kind in ("eagle3", "graft", "ngram", "none")),
+        *((kind, None) for kind in ("eagle3", "graft", "dflash2", "ngram", "none")),
         ("eagle", (3, 1, 4)),
         ("sliding", (2, 2, 4)),
     ],
     ids=str,
 )
 def test_a_round_is_lean_and_its_graphs_change_nothing(launch, caplog, kind, shape):
-    engine = launch(kind, shape, max_mamba_cache_size=16 if kind in ("mtp", "hybrid") else None)
+    engine = launch(
+        kind, shape, max_mamba_cache_size=16 if kind in ("mtp", "hybrid", "dflash2") else None
+    )
     assert "Going on without" not in caplog.text
     assert bool(engine.worker.info.num_window_slots) == (kind == "sliding")
     with counted(engine) as rounds, patch.object(RoundGraphs, "_record", None):
@@ -203,7 +211,7 @@ def test_a_round_is_lean_and_its_graphs_change_nothing(launch, caplog, kind, sha
         assert len(launches) + replays + len(waits) <= MAX_LAUNCHES, launches
     if kind != "none":
         assert sum(it.stats.accepted_drafts for batch in answers for it in batch)
-    if kind in ("eagle3", "graft") and not shape:
+    if kind in ("eagle3", "graft", "dflash2") and not shape:
         assert all(
             answers[0][0].stats.proposed_by_origin[it] for it in (Origin.MODEL, Origin.NGRAM)
         )

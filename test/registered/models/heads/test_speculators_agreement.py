@@ -1,38 +1,21 @@
-"""The speculators library and our runtime draft the same logits from each other's heads.
-
-The library is installed on first use under ~/.cache/alula, beside the torch that is running.
-"""
+"""The speculators library and our runtime draft the same logits from each other's heads."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 from msgspec.structs import replace
 
-import support.watched_head
 from srt.models.config import load_model_config
 from srt.models.heads.configs import TrainedFor
 from srt.models.heads.formats import HEAD_FORMATS
 from support.ci_register import register_cpu_ci, run_file
-from support.side_packages import install
+from support.speculators_library import LATEST, WITH_EAGLE1, run_with_speculators
 from support.watched_head import WatchedHead, request, write_target
 
 register_cpu_ci(est_time=90, suite="nightly-cpu", nightly=True)
 
-# For each kind: what to install bare, as it would bring a torch of its own, and what that imports.
-# Release 0.3 still has EAGLE-1.
-PACKAGES = {
-    "eagle": (["speculators==0.3.0"], ["transformers==4.57.6", "pydantic==2.11.*", "loguru"]),
-    "eagle3": (
-        ["speculators==0.9.0", "hs-connectors==0.9.0"],
-        ["transformers==5.19.0", "datasets<=5.1.0", "loguru"],
-    ),
-}
-THEIR_SIDE = Path(support.watched_head.__file__).with_name("speculators_side.py")
+RELEASES = {"eagle": WITH_EAGLE1, "eagle3": LATEST}
 PROMPT, ROOT = [3, 90, 41, 120, 7, 77, 150, 2, 88, 5, 211, 6], 14
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -66,7 +49,7 @@ def write_our_head(folder, kind, target_folder):
     return folder
 
 
-@pytest.fixture(scope="module", params=PACKAGES)
+@pytest.fixture(scope="module", params=RELEASES)
 def exchange(request, tmp_path_factory):
     """A folder with the target, our head, the library's heads and the library's logits."""
     kind, folder = request.param, tmp_path_factory.mktemp("exchange")
@@ -74,12 +57,8 @@ def exchange(request, tmp_path_factory):
     shape = {"vocab_size": 258, "hidden_size": 128}
     target = write_target(folder / "target", dtype=torch.bfloat16, **shape, **rope)
     ours = write_our_head(folder / "ours", kind, target)
-    subprocess.run(
-        [sys.executable, "-P", THEIR_SIDE, kind, target, ours, folder, json.dumps([*PROMPT, ROOT])],
-        env=os.environ
-        | {"PYTHONPATH": str(install("speculators", *PACKAGES[kind])), "HF_HUB_OFFLINE": "1"},
-        check=True,
-    )
+    arguments = (kind, target, ours, folder, json.dumps([*PROMPT, ROOT]))
+    run_with_speculators("speculators_side.py", *arguments, release=RELEASES[kind])
     return folder
 
 

@@ -3,10 +3,7 @@
 A random head could agree with a reference that is wired just as wrongly. This one must be useful.
 """
 
-import random
-import re
 import shutil
-from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -16,13 +13,14 @@ from safetensors.torch import load_file
 from srt.sampling.params import SamplingParams
 from support.ci_register import register_cpu_ci, run_file
 from support.in_process import InProcess, tokenizer_of, tree_args
+from support.manual_texts import held_out_requests, manual_texts
 from support.mtp_reference import load_with_head, run_head, write_mtp_target
 from support.server import running_server
 from support.tiny_models import edit_tensors
 
 register_cpu_ci(est_time=120, suite="nightly-cpu", nightly=True)
 
-STEPS, BATCH, LENGTH, PROMPT_LENGTH = 500, 12, 64, 24
+STEPS, BATCH, LENGTH = 500, 12, 64
 TREE, CHAIN, LONG_CHAIN = tree_args(8, 4, 16), tree_args(8, 1, 9), tree_args(15, 1, 16)
 STORED_NAMES = {
     "eh_proj": "fc",
@@ -34,18 +32,11 @@ STORED_NAMES = {
 
 
 @pytest.fixture(scope="module")
-def texts():
-    """Python's own manual, cut in two: to learn from, and for prompts."""
-    text = " ".join(re.findall(r"[a-z]+[.,]?", " ".join(topics.values()).lower()))
-    return text[: len(text) * 9 // 10], text[len(text) * 9 // 10 :]
-
-
-@pytest.fixture(scope="module")
-def target(tmp_path_factory, texts):
+def target(tmp_path_factory):
     folder = write_mtp_target(tmp_path_factory.mktemp("target"), intermediate_size=192)
     model, head = load_with_head(folder)
     torch.manual_seed(0)
-    train(model, head, torch.tensor(tokenizer_of(str(folder)).encode(texts[0]).ids))
+    train(model, head, torch.tensor(tokenizer_of(str(folder)).encode(manual_texts()[0]).ids))
     tensors = model.state_dict()
     for name, tensor in head.layers[0].state_dict().items():
         module, _, rest = name.partition(".")
@@ -75,17 +66,8 @@ def train(model, head, token_ids):
 
 
 @pytest.fixture(scope="module")
-def requests(target, texts):
-    """Sampled, since so small a model's greedy text repeats itself, which is too easy to guess."""
-    learned, held_out = texts
-    starts = random.Random(0).sample(range(len(held_out) - PROMPT_LENGTH), 400)
-    prompts = [it for at in starts if (it := held_out[at : at + PROMPT_LENGTH]) not in learned][:24]
-    assert len(prompts) == 24
-    encode = tokenizer_of(str(target)).encode
-    return [
-        (encode(prompt).ids, SamplingParams(temperature=0.8, seed=seed, max_new_tokens=40))
-        for seed, prompt in enumerate(prompts)
-    ]
+def requests(target):
+    return held_out_requests(tokenizer_of(str(target)))
 
 
 def serve(target, requests, shape):
