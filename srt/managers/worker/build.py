@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -24,8 +24,10 @@ from srt.managers.worker.speculation_builder import speculation_factory
 from srt.managers.worker.step import StepRunner
 from srt.model_executor.device import Device
 from srt.model_executor.graphs import GraphPolicy
+from srt.model_executor.kernel_checks.launch import checked_loading
 from srt.model_executor.kv_pool import (
     allocate_caches,
+    resolve_kv_dtype,
     slot_sizes,
 )
 from srt.model_executor.runner import ModelRunner
@@ -101,6 +103,15 @@ class WorkerBuilder:
         speculation = speculation_factory(self.args, runner, attached)
         step_runner = StepRunner(runner, speculation, [features] if features else [])
         return Built(step_runner, states, features, attached)
+
+    def checked(
+        self, backend_name: str, target: ModelConfig, draft: DraftSource | None
+    ) -> AbstractContextManager[None]:
+        """Sets the backend up for these models. Load them within the block."""
+        backend = self.backend
+        models = [self.ranks.shard.config(target), *([draft.model] if draft else [])]
+        backend.ops.kv_dtype = resolve_kv_dtype(self.args, backend.ops.dtype, models)
+        return checked_loading(backend_name, backend, models, self.context_length)
 
     def load_target(self, target: ModelConfig) -> Decoder:
         headway, shard = self.headway, self.ranks.shard

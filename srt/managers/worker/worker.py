@@ -1,6 +1,5 @@
 """The model worker, without its socket: the only part of the server that touches tensors."""
 
-import gc
 import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -30,19 +29,17 @@ from srt.managers.messages import (
 )
 from srt.managers.worker.build import Built, WorkerBuilder
 from srt.managers.worker.draft_chooser import DraftChooser, Floor
+from srt.managers.worker.fall_backs import build_with_fall_backs
 from srt.managers.worker.headroom import prefill_chunk
 from srt.managers.worker.memory_plan import Memory
 from srt.managers.worker.recovery import run_within_memory
 from srt.managers.worker.requests import Job, Request
 from srt.managers.worker.window_pool import window_keys
 from srt.model_executor.device import Device, open_device, resolve_dtype
-from srt.model_executor.kernel_checks.launch import checked_loading
-from srt.model_executor.kv_pool import resolve_kv_dtype
 from srt.model_executor.state_pool import StatePool
 from srt.sampling.constraint import Budget, Constraint
 from srt.sampling.grammar import GrammarError
 from srt.sampling.matchers import Grammar, Matchers
-from srt.speculative.drafters.model.auto import describe_fault
 from srt.speculative.origin import Origin
 from srt.speculative.verifier import Outcome
 from srt.training.online import OnlineLearner
@@ -74,6 +71,8 @@ class Worker:
                 f"positions of {target.name}."
             )
         device, dtype = device or open_device(args.device), resolve_dtype(args.dtype, target)
+        if args.speculative_algorithm == AUTO:  # a plan starts from the memory before any limit
+            chooser = chooser or DraftChooser(config, Memory.of(device, config))
         device.limit_memory()
         backend_name, backend = device.open_backend(
             args.attention_backend, dtype, deterministic=not args.pytorch_prefill
@@ -83,9 +82,8 @@ class Worker:
         self.learner: OnlineLearner | None = None
         self.on_finish: list[Callable[[Request], None]] = []  # called while its slots still hold it
         build = partial(self._build, backend_name, feature_layers)
-        if args.speculative_algorithm == AUTO:
-            chooser = chooser or DraftChooser(config, Memory.of(device, config))
-            built = _build_with_fall_backs(build, builder, chooser, backend_name)
+        if chooser:
+            built = build_with_fall_backs(build, builder, chooser, backend_name)
             config = chooser.config
         else:
             built = build(builder, config, None)
@@ -132,13 +130,11 @@ class Worker:
         config: WorkerConfig,
         floor: Floor | None,
     ) -> Built:
-        args, target, draft, backend = config.args, config.target, config.draft, builder.backend
+        args, target, draft = config.args, config.target, config.draft
         if args.speculative_online_learning and draft and draft.head_kind:
             trainer_class(draft.head_kind)  # refuses a format that has none
-        models = [builder.ranks.shard.config(target), *([draft.model] if draft else [])]
-        backend.ops.kv_dtype = resolve_kv_dtype(args, backend.ops.dtype, models)
         try:
-            with checked_loading(backend_name, backend, models, builder.context_length):
+            with builder.checked(backend_name, target, draft):
                 built = replace(builder, args=args).build(target, draft, feature_layers, floor)
             served_head = built.draft and built.draft.served_head
             if (folder := args.speculative_online_learning) and served_head:
@@ -278,34 +274,6 @@ class Worker:
                 if origins[node] == Origin.MODEL:
                     token_ids[node] = None
         return TracedTree(token_ids, outcome.tree.parents, origins, outcome.path)
-
-
-def _build_with_fall_backs(
-    build: Callable[[WorkerBuilder, WorkerConfig, Floor | None], Built],
-    builder: WorkerBuilder,
-    chooser: DraftChooser,
-    backend_name: str,
-) -> Built:
-    headway, backend = builder.headway, builder.backend
-    while True:
-        try:
-            built = build(builder, chooser.config, chooser.floor)
-        except Exception as error:
-            if headway.is_stuck or not chooser.can_fall_back:
-                raise
-            fault = describe_fault(error)
-        else:
-            chooser.announce()
-            return built
-        gc.collect()  # only now does no traceback hold the draft and the pools
-        builder.device.release_memory()
-        if headway.model is None:  # if the fault is the target's, no other draft is worth fetching
-            args, target = chooser.config.args, chooser.config.target
-            models = [builder.ranks.shard.config(target)]
-            backend.ops.kv_dtype = resolve_kv_dtype(args, backend.ops.dtype, models)
-            with checked_loading(backend_name, backend, models, builder.context_length):
-                builder.load_target(target)
-        chooser.fall_back(fault, may_draft=headway.pooled is None)
 
 
 def _check_determinism(args: ServerArgs, name: str, backend: AttentionBackend) -> bool:

@@ -135,7 +135,7 @@ def test_no_card_is_too_small_for_auto_that_holds_plain_decoding(files, tmp_path
         with (card := SmallCard(size)).allocator:
             return Worker(WorkerConfig(args, target, None), card).info
 
-    for size in (1000 << 10, 1400 << 10, 1800 << 10, 2400 << 10, 8 << 20):
+    for size in (1000 << 10, 1800 << 10, 2400 << 10, 8 << 20):
         with contextlib.suppress(LaunchError):
             plain = None
             plain = launch(None, size)

@@ -4,7 +4,7 @@ import logging
 import os
 
 FILE_VARIABLE = "ALULA_TEST_FAULTS"
-_LOGGERS = ("srt.speculative.faults", "srt.training.online")
+_LOGGERS = ("srt.speculative.faults", "srt.speculative.drafters.model.auto", "srt.training.online")
 
 
 def watch():

@@ -27,6 +27,6 @@ def break_once(method):
 if __name__ == "sitecustomize":
     pinned.PINS.clear()
     pinned.PINS[TINY.name] = TINY
-    is_rank_0 = "srt.managers.worker.run_worker" in sys.orig_argv and sys.orig_argv[-1] == "worker"
+    is_rank_0 = {"srt.managers.worker.run_worker", "worker"} <= set(sys.orig_argv)
     if is_rank_0 and "ALULA_TEST_BROKEN" in os.environ:
         break_once(os.environ["ALULA_TEST_BROKEN"])

@@ -62,8 +62,10 @@ class Choice(msgspec.Struct, frozen=True):
         parts = [f"Auto chose {chosen}{'' if self.draft else reason}."]
         parts += [f"Passed over {it}" for it in self.passed_over]
         parts += [f"Downloaded {' and '.join(self.downloaded) or 'nothing'}."]
-        parts += [f"--speculative-algorithm {OFF} turns speculation off."] * bool(algorithm)
-        return " ".join(parts)
+        other = (
+            f"{OFF} turns speculation off" if algorithm else "with a name would speculate anyway"
+        )
+        return f"{' '.join(parts)} --speculative-algorithm {other}."
 
 
 class _NotCached(BaseException):
@@ -117,9 +119,12 @@ def is_binding(choice: Choice, args: ServerArgs) -> bool:
 
 
 def describe_fault(error: Exception) -> str:
-    logger.debug("A choice of drafter failed", exc_info=error)
+    """In a line. One that nobody foresaw is also logged in full, for a report."""
     text = str(error).strip().partition("\n")[0]
-    return text if isinstance(error, LaunchError) else f"{type(error).__name__}: {text}"
+    if isinstance(error, LaunchError):
+        return text
+    logger.error("A drafter failed at launch, so the next choice is taken", exc_info=error)
+    return f"{type(error).__name__}: {text}"
 
 
 def _options(args: ServerArgs, target: ModelConfig) -> Iterator[Option]:
