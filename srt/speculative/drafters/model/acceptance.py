@@ -15,7 +15,9 @@ BANDS = len(SCORE_BOUNDS) + 1
 _BAND_SCORES = 1 / (1 + np.exp(-np.linspace(-5.25, 5.25, BANDS)))
 # The scores of a good draft's four best guesses, at an easy, a fair and a hard token.
 _TYPICAL_SCORES = ((0.96, 0.02, 0.005, 0.005), (0.8, 0.12, 0.03, 0.01), (0.45, 0.22, 0.11, 0.06))
-_ROUNDS_REMEMBERED, _ROUNDS_BETWEEN_FORECASTS = 250, 4
+_ROUNDS_REMEMBERED = 250
+# A forecast takes milliseconds, so it lasts for a round for each so many trials that it rests on.
+_TRIALS_A_ROUND, _MAX_ROUNDS_BETWEEN_FORECASTS = 8, 16
 _IDLE_ROUNDS_AT_ONCE = 16  # to fade, which in each would show in a fast model's speed
 _TRIALS_NEEDED = 10  # enough to tell a useless draft
 # Probabilities are counted at even steps of their logarithm, so that a product is a convolution.
@@ -54,6 +56,7 @@ class AcceptanceModel:
         self._seen = np.zeros_like(self._typical)  # children of reached nodes, by rank and kind
         self._unfaded = self._since_forecast = 0  # rounds
         self._expected: np.ndarray | None = None
+        self._count_children()
 
     def learn(self, rounds: Sequence[Candidates]) -> int:
         """Call once a round. Returns how many candidates were right."""
@@ -75,7 +78,9 @@ class AcceptanceModel:
                 accepted.append(kinds[node])
         self.calibration.learn(tried, accepted, elapsed)
         self._since_forecast += elapsed
-        if self._since_forecast >= _ROUNDS_BETWEEN_FORECASTS or not self.is_tried:
+        self._count_children()
+        lifetime = min(self._seen[0].sum() // _TRIALS_A_ROUND, _MAX_ROUNDS_BETWEEN_FORECASTS)
+        if self._since_forecast >= lifetime:
             self._expected, self._since_forecast = None, 0
         return len(accepted)
 
@@ -86,6 +91,7 @@ class AcceptanceModel:
         self.calibration.load_state_dict(state)
         self._seen = state["seen"] * MAX_KEPT_TRIALS / max(state["seen"].sum(), MAX_KEPT_TRIALS)
         self._expected = None
+        self._count_children()
 
     @property
     def is_tried(self) -> bool:
@@ -102,18 +108,18 @@ class AcceptanceModel:
     def gain_from_children(self, leaf_probs: np.ndarray, topk: int, min_prob: float) -> float:
         """By how much these leaves' children will, in all, be likelier than `min_prob`."""
         probs = np.outer(leaf_probs, self.calibration.probs)
-        return float((probs - min_prob).clip(min=0).sum(0) @ self._children(topk))
+        return float((probs - min_prob).clip(min=0).sum(0) @ self._children[topk - 1])
 
-    def _children(self, topk: int, first: int = 0) -> np.ndarray:
-        """How many of a node's children fall in each band, of the kinds from `first` on."""
-        counts = (self._seen + self._typical)[:topk, first : first + BANDS]
-        shares: np.ndarray = (counts / counts.sum(1, keepdims=True)).sum(0)
-        return shares
+    def _count_children(self) -> None:
+        """[topk - 1, kinds]: how many of a node's children fall in each band of their depth."""
+        counts = (self._seen + self._typical).reshape(len(self._seen), -1, BANDS)
+        self._children = (counts / counts.sum(2, keepdims=True)).cumsum(0).reshape(len(counts), -1)
 
     def _forecast(self, topk: int) -> np.ndarray:
         levels = np.rint(-np.log(self.calibration.probs + 1e-9) / _STEP).astype(int)
+        counts = self._children[topk - 1]
         children = {
-            at: np.bincount(levels[at : at + BANDS], self._children(topk, at), _LEVELS)[:_LEVELS]
+            at: np.bincount(levels[at : at + BANDS], counts[at : at + BANDS], _LEVELS)[:_LEVELS]
             for at in range(0, len(levels), BANDS)
         }
         leaves, nodes, by_steps = np.ones(1), np.zeros(_LEVELS), []

@@ -121,6 +121,7 @@ def launch(models, monkeypatch):
         lambda _: Measurement(constants.KNOT_ROWS, [next(times)] * 8, 0, 0),
     )
     monkeypatch.setattr(speculation_builder, "perf_counter", lambda: 0)
+    monkeypatch.setattr(constants, "EXPLORING_BUDGET", 1)  # no graph holds a long catch-up
     monkeypatch.setattr(constants, "WIDE_GRAPHS", [(1, 4), TREE[:2]])  # the first is for trials
     for name in ("_FIRST_IDS", "_LAST_IDS", "_BLOCK"):
         monkeypatch.setattr(draft_vocabulary, name, 32)

@@ -2,6 +2,7 @@
 # ruff: noqa: F811
 
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -106,6 +107,7 @@ def test_a_useless_draft_is_not_tried_again_until_its_weights_change(
 
     assert [reads_the_prompt(), reads_the_prompt()] == [True, False]
     assert reads_the_prompt(speculative_draft_model_quantization="sym_int4")
+    shutil.rmtree(draft)
     write_blurred_copy(models["target"], draft, blur=0.04)
     assert reads_the_prompt()
     assert len(os.listdir(folder)) == 2
