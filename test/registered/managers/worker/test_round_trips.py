@@ -121,7 +121,6 @@ def launch(models, monkeypatch):
         lambda _: Measurement(constants.KNOT_ROWS, [next(times)] * 8, 0, 0),
     )
     monkeypatch.setattr(speculation_builder, "perf_counter", lambda: 0)
-    monkeypatch.setattr(constants, "EXPLORING_BUDGET", 1)  # no graph holds a long catch-up
     monkeypatch.setattr(constants, "WIDE_GRAPHS", [(1, 4), TREE[:2]])  # the first is for trials
     for name in ("_FIRST_IDS", "_LAST_IDS", "_BLOCK"):
         monkeypatch.setattr(draft_vocabulary, name, 32)
@@ -196,7 +195,9 @@ def rounds_of(batches):
     ],
     ids=str,
 )
-def test_a_round_is_lean_and_its_graphs_change_nothing(launch, caplog, kind, shape):
+def test_a_round_is_lean_and_its_graphs_change_nothing(launch, monkeypatch, caplog, kind, shape):
+    if kind == "eagle3":  # it would rest for longer than a graph can catch up on
+        monkeypatch.setattr(constants, "EXPLORING_BUDGET", 1)
     engine = launch(
         kind, shape, max_mamba_cache_size=16 if kind in ("mtp", "hybrid", "dflash2") else None
     )
