@@ -3,6 +3,7 @@
 A GPU replays them in a graph. A CPU would pay for each of their many small calls, and has kernels.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,6 @@ from torch import Tensor
 
 FADING = 0.8  # of remembered probabilities, in a round
 _HIGH_FLOOR, _LOW_FLOOR = 1e-2, 1e-4  # a probability far below a floor counts as none
-_RECALLED_AT_ONCE = 8  # requests, each with ten rows of logits
 
 
 class Followers(NamedTuple):
@@ -65,8 +65,7 @@ def recall_terms(logits: Tensor, probs: Tensor, remembered: Tensor) -> Tensor:
     Each pair is the target's and the draft's. `logits` and `probs` are for the last token, and
     `remembered` is the fading sum of such probs over the answer's rounds.
     """
-    floored = [it + floor for it in (probs, remembered) for floor in (_HIGH_FLOOR, _LOW_FLOOR)]
-    return torch.stack([logits, *(it.log_() for it in floored)], -3)
+    return torch.stack([logits, *_floored_logs(probs, remembered)], -3)
 
 
 class DraftOps:
@@ -95,9 +94,10 @@ class DraftOps:
         probs, kept = pairs.softmax(2), remembered[:, :, :width]
         earlier = kept.index_select(0, remembered_rows)
         sums = torch.add(probs, earlier, alpha=FADING, out=kept[1 : 1 + len(own)])
-        parts = zip(*(it.split(_RECALLED_AT_ONCE) for it in (pairs, probs, sums)), strict=True)
-        by_part = (recall_terms(*part).flatten(1, 2) for part in parts)
-        return pairs, torch.stack([factors.flatten() @ it for terms in by_part for it in terms])
+        total = pairs * factors[0, :, None]
+        for term, on_term in zip(_floored_logs(probs, sums), factors[1:, :, None], strict=True):
+            total.addcmul_(term, on_term)
+        return pairs, total.sum(1)
 
     def weigh_rejected(
         self, nodes: Tensor, target: Followers, rows: Tensor, leaves: Tensor, own: Followers
@@ -183,6 +183,10 @@ class DraftOps:
         paths[:, :, depth - 1] = own_slots
         token_ids = tree.indices[0].gather(1, columns)
         return Leaves(columns, token_ids, parents, own_slots, probs, paths)
+
+
+def _floored_logs(*probs: Tensor) -> Iterator[Tensor]:
+    return ((it + floor).log_() for it in probs for floor in (_HIGH_FLOOR, _LOW_FLOOR))
 
 
 def _lifts(probs: Tensor) -> Tensor:

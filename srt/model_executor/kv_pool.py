@@ -14,6 +14,7 @@ from srt.model_executor.device import GIB, Device
 from srt.model_executor.state_pool import NO_STATES, StatePool, allocate_states
 from srt.model_executor.window_table import ENTRY_BYTES
 from srt.models.config import ModelConfig
+from srt.models.heads.correction_factors import correction_bytes
 from srt.models.interface import LayerCache
 
 logger = logging.getLogger(__name__)
@@ -72,6 +73,7 @@ class SlotSizes(NamedTuple):
     windowed: list[int]  # and of the others
     drafting: list[int]  # the draft's KV, which may catch up at any time, and a head's features
     draft_pool: int = 0  # the bytes in all of a draft's KV that is not at the target's slots
+    correction: int = 0  # and of what its logit correction keeps
 
     @property
     def one_pool(self) -> list[int]:
@@ -89,6 +91,7 @@ def slot_sizes(
     feature_bytes: int,
     dtype: torch.dtype,
     draft_slots: int = 0,
+    max_requests: int = 0,
 ) -> SlotSizes:
     """`dtype` is KV's. A draft with `draft_slots` has a pool of its own."""
 
@@ -103,6 +106,7 @@ def slot_sizes(
         sizes(it for it in target.kv_caches if it.window),
         [*([] if draft_slots else draft_kv), feature_bytes],
         draft_slots * sum(draft_kv),
+        correction_bytes(max_requests, draft.vocab_size) if draft else 0,
     )
 
 

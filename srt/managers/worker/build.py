@@ -155,7 +155,9 @@ class WorkerBuilder:
             feature_width * ops.dtype.itemsize,
             draft.own_slots(args) if draft else 0,
         )
-        sizes = slot_sizes(own, small, features, ops.kv_dtype, draft_slots)
+        sizes = slot_sizes(
+            own, small, features, ops.kv_dtype, draft_slots, self.args.max_running_requests
+        )
         models = [own, small] if small else [own]
         sizer = PoolSizer(args, self.device, self.ranks, models, sizes, self._positions)
         if self.device.is_gpu:

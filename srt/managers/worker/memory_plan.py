@@ -95,7 +95,14 @@ class MemoryPlan:
         features = self._feature_width * self._dtype.itemsize
         kv_dtype = resolve_kv_dtype(self.config.args, self._dtype, self._models)
         draft_slots = draft.own_slots(self.config.args) if (draft := self.config.draft) else 0
-        return slot_sizes(target, next(iter(drafts), None), features, kv_dtype, draft_slots)
+        return slot_sizes(
+            target,
+            next(iter(drafts), None),
+            features,
+            kv_dtype,
+            draft_slots,
+            self.config.args.max_running_requests,
+        )
 
     @cached_property
     def scratch(self) -> int:
@@ -130,7 +137,7 @@ class MemoryPlan:
 
     @property
     def _kv_room(self) -> float:
-        taken = self.states.size(self._models) + self._sizes.draft_pool
+        taken = self.states.size(self._models) + self._sizes.draft_pool + self._sizes.correction
         return self._room(self.scratch + self.graphs) - taken
 
     @cached_property
@@ -167,6 +174,7 @@ class MemoryPlan:
         parts = [f"weights {_size(self.weights)}"]
         parts += [f"draft {_size(self.draft)}"] if self.draft else []
         parts += [f"its KV {_size(pool)}"] if (pool := self._sizes.draft_pool) else []
+        parts += [f"its logit correction {_size(size)}"] if (size := self._sizes.correction) else []
         if self.memory.is_gpu:
             parts += [f"steps {_size(self.scratch)}"]
             parts += [f"graphs {_size(self.graphs)}"] if self.graphs else []

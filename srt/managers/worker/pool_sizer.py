@@ -38,7 +38,7 @@ class PoolSizer:
     def pools(self) -> Pools:
         args, sizes, states = self.args, self.sizes, self.states()
         max_useful = args.max_running_requests * self.positions
-        taken = states.size(self.models) + sizes.draft_pool
+        taken = states.size(self.models) + sizes.draft_pool + sizes.correction
         num_window_slots = self._num_window_slots(taken)
         taken += num_window_slots * sum(sizes.windowed)
         own = sizes.beside_windows if num_window_slots else sizes.one_pool

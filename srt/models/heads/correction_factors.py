@@ -1,9 +1,11 @@
-"""How much of what the target has said is added to a draft's logits. See `LogitCorrection`."""
+"""The factors and sizes of a draft's logit correction. See `LogitCorrection`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 HINDSIGHT_DEPTHS, RECALL_TERMS = 4, 5
+# In a row for each request. That holds the cost to 50 MB, and to 16 requests at 262,144 tokens.
+_MAX_LOGITS = 1 << 22
 Pair = Sequence[float]  # for the target's term and for the draft's own
 
 
@@ -29,3 +31,13 @@ NO_FACTORS = CorrectionFactors.of_differences([0] * HINDSIGHT_DEPTHS, [0] * RECA
 SMALL_MODEL_FACTORS = CorrectionFactors.of_differences(
     (0.19, 0.09, 0.06, 0.04), (0, 0.05, 0.04, -0.04, 0.12), 0.5
 )
+
+
+def max_corrected_requests(width: int) -> int:
+    """A larger batch goes without. A power of two, so that no batch is padded past it."""
+    return 1 << max(_MAX_LOGITS // width, 1).bit_length() - 1
+
+
+def correction_bytes(max_requests: int, vocab_size: int) -> int:
+    """At most, for three rows of logits a request, and a row of zeros for each."""
+    return 3 * 4 * (vocab_size + min(max_requests * vocab_size, _MAX_LOGITS))

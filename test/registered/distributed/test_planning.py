@@ -24,6 +24,7 @@ from srt.managers.worker.memory_plan import Memory, MemoryPlan
 from srt.model_executor.device import DRIVER_RESERVE, GIB, Xpu
 from srt.models.config import load_model_config
 from srt.models.decoder import open_checkpoint
+from srt.models.heads.correction_factors import correction_bytes
 from srt.models.mtp_weights import MtpWeights
 from srt.models.shard import Shard, check_divides
 from srt.speculative.drafters.model.source import DraftSource, find_draft
@@ -264,6 +265,7 @@ def test_the_27b_hybrid_fits_with_its_head(stored, flags, card_gib, config_of, m
     assert plan.tokens >= 32_000
     assert 2 <= plan.states.max_requests < args.max_running_requests
     parts = (plan.weights, plan.draft, plan.scratch, plan.graphs, DRIVER_RESERVE)
+    parts += (correction_bytes(args.max_running_requests, target.vocab_size),)
     pools = plan.tokens * plan.slot + plan.states.size([Shard(0, args.tp_size).config(target)])
     assert all(parts)
     assert card.free - plan.slot < sum(parts) + pools <= card.free

@@ -110,7 +110,7 @@ class Growth:
         shape, end = (count, 1 + size.shape.candidates), 1
         tree = Candidates(trunks.new_zeros(4, *shape), self._bounds.new_ones(shape))
         # The leaves whose children `logits` describes, each [requests, leaves] like their `rows`.
-        logits, rows = by_request[:, -1], roots.output_rows.view(count, -1)[:, -1:]
+        logits, rows = by_request[:, -1].contiguous(), roots.output_rows.view(count, -1)[:, -1:]
         columns, token_ids = trunks.new_zeros(count, 1), roots.token_ids[rows]
         paths = trunks.new_zeros(count, 1, max(size.steps - 1, 1))
         level_rows = torch.arange(count * topk, device=trunks.device)

@@ -6,6 +6,7 @@ small model's stream, so it is added to the logits.
 """
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -59,7 +60,8 @@ class Hindsight:
 
     def observe(self, outcomes: Outcomes, logits: Tensor | None, columns: Columns) -> None:
         """logits: the round's, or None to keep none"""
-        drawn = {job: it for job, it in outcomes.items() if it.logits is not None}
+        with_logits = (it for it in outcomes.items() if it[1].logits is not None)
+        drawn = dict(islice(with_logits, len(self._last_logits) - 1))  # those that draft come first
         if logits is None or not drawn:
             self._last_rows.give_to(())
             return

@@ -16,7 +16,11 @@ from srt.managers.worker.requests import Job
 from srt.model_executor.device import Device
 from srt.model_executor.readback import Readback
 from srt.model_executor.staging import Array
-from srt.models.heads.correction_factors import HINDSIGHT_DEPTHS, CorrectionFactors
+from srt.models.heads.correction_factors import (
+    HINDSIGHT_DEPTHS,
+    CorrectionFactors,
+    max_corrected_requests,
+)
 from srt.speculative.drafters.model.correction_fit import CorrectionFit
 from srt.speculative.drafters.model.correction_samples import ANY_TOKEN, SampleTable
 from srt.speculative.drafters.model.hindsight import Hindsight
@@ -49,6 +53,7 @@ class LogitCorrection:
         """
         self.columns = self._first_columns = columns
         self.ops, self.fit = ops, CorrectionFit(prior)
+        self._max_requests = max_requests = min(max_requests, max_corrected_requests(columns.width))
         has_gaps = skips_tokens or columns.has_gaps
         self.hindsight = Hindsight(device, ops, max_requests, columns.width, has_gaps)
         self.rejections = Rejections(device, ops, max_requests, columns.width)
@@ -63,8 +68,10 @@ class LogitCorrection:
 
     def prepare(
         self, jobs: Sequence[Job], nodes: int, factors: CorrectionFactors | None = None
-    ) -> CorrectionInputs:
+    ) -> CorrectionInputs | None:
         """For trees of up to `nodes`. Without `factors`, it takes the fitted ones and learns."""
+        if len(jobs) > self._max_requests:
+            return None
         is_sample = factors is None and self.fit.wants_samples()
         self.samples.expect(jobs if is_sample else (), nodes)
         flat = np.array(factors.flat() if factors else self.fit.factors, np.float32)
