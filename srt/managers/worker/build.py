@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 
+import msgspec
 import torch
 
 from srt.args.server_args import ServerArgs
@@ -92,6 +93,8 @@ class WorkerBuilder:
         ops, head = self.backend.ops, draft.head if draft else None
         builder = draft and DraftBuilder(self.args, draft, target, self.backend, self._positions)
         model = self.load_target(target)
+        if floor and not self.device.is_gpu:
+            floor = self._measured_floor(target, floor)
         model.feature_layers = head.feature_layers if head else feature_layers
         if builder:
             builder.load(model)
@@ -145,6 +148,14 @@ class WorkerBuilder:
                 shard=shard,
                 recording=recording,
             )
+
+    def _measured_floor(self, target: ModelConfig, planned: Floor) -> Floor:
+        """Now is when plain decoding would size its pool, and the plan may have been cautious."""
+        args = msgspec.structs.replace(self.args, speculative_algorithm=None)
+        own = self.ranks.shard.config(target)
+        sizes = slot_sizes(own, None, 0, self.backend.ops.kv_dtype)
+        plain = PoolSizer(args, self.device, ALONE, [own], sizes, self._positions).pools()
+        return planned._replace(tokens=min(plain.num_slots, self.context_length))
 
     def _pooled(
         self, model: Decoder, draft: DraftSource | None, feature_width: int, floor: Floor | None

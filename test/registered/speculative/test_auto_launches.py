@@ -6,11 +6,15 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from srt.args.server_args import ServerArgs
 from srt.errors import LaunchError
 from srt.managers.messages import WorkerConfig
+from srt.managers.worker.draft_chooser import DraftChooser
+from srt.managers.worker.memory_plan import Memory
 from srt.managers.worker.worker import Worker
+from srt.model_executor.device import Cpu
 from srt.models.config import load_model_config
 from support.auto_models import train_head, write_target_and_hub
 from support.ci_register import register_cpu_ci, run_file
@@ -18,10 +22,10 @@ from support.mock_hub import running_hub
 from support.published_models import write_published
 from support.server import LAUNCH_SERVER, running_server, starting_server
 from support.small_card import SmallCard
-from support.tiny_models import QWEN35, edit_tensors
+from support.tiny_models import QWEN35, edit_tensors, write_model
 from support.tiny_pins import sitecustomize
 
-register_cpu_ci(est_time=150, suite="nightly-cpu", nightly=True)
+register_cpu_ci(est_time=180, suite="nightly-cpu", nightly=True)
 
 ALULA_SERVE = (sys.executable, "-m", "srt.cli", "serve")
 LOADING = "srt.managers.worker.draft_builder:DraftBuilder.load"
@@ -126,6 +130,7 @@ def test_a_checkpoints_own_head_takes_the_tree_flags(serve, hub, tmp_path):
 
 def test_no_card_is_too_small_for_auto_that_holds_plain_decoding(files, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    monkeypatch.setattr(torch.cpu, "get_device_name", lambda: "a small card", raising=False)
     train_head(files[0], tmp_path / "head")
     target, algorithms = load_model_config(str(files[0])), set()
 
@@ -144,6 +149,27 @@ def test_no_card_is_too_small_for_auto_that_holds_plain_decoding(files, tmp_path
             assert auto.num_slots >= min(plain.num_slots, plain.context_length)
             algorithms.add(auto.resolved_args["speculative_algorithm"])
     assert {None, "EAGLE"} <= algorithms
+
+
+@pytest.mark.parametrize(("layers", "algorithm"), [(4, "NGRAM"), (12, "EAGLE")])
+def test_a_cpus_draft_may_take_half_of_the_machines_share(tmp_path, monkeypatch, layers, algorithm):
+    """Where the plan saw room for everything, and too little is free after loading."""
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    train_head(
+        model := write_model(tmp_path / "model", num_hidden_layers=layers), tmp_path / "head"
+    )
+    target = load_model_config(str(model))
+    roomy = Memory(1 << 30, 1 << 30, Cpu.kv_share, is_gpu=False, backend="cpu")
+    monkeypatch.setattr(Cpu, "free_memory", lambda _: 1 << 19)
+
+    def launch(algorithm):
+        args = ServerArgs(model_path=target.name, speculative_algorithm=algorithm, device="cpu")
+        config = WorkerConfig(args, target, None)
+        return Worker(config, chooser=DraftChooser(config, roomy)).info
+
+    plain, auto = launch(None), launch("auto")
+    assert auto.resolved_args["speculative_algorithm"] == algorithm
+    assert auto.num_slots >= plain.num_slots < plain.context_length
 
 
 if __name__ == "__main__":
