@@ -12,7 +12,7 @@ from multiprocessing.pool import AsyncResult, ThreadPool
 
 from srt.utils.turn_taking import SIGNAL
 
-_TURN_SECONDS = 0.25  # and then to the end of the step
+_TURN_SECONDS = 0.1  # and then to the end of the step
 _POLL_SECONDS = 0.05
 
 
