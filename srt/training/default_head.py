@@ -1,7 +1,8 @@
 """After training: stores the new head, and leaves the best one known as the target's default."""
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,16 +32,15 @@ def settle_default(
     trained, stock = trained_head(target), stock_head(target)
     if trained is None:  # or a note that names the emptied --output would adopt the new head
         forget_head(target)
-    default = trained or stock
+    write(folder := output.place_for_new_head())
     rivals = [it for it in (trained, stock) if it and _can_be_scored(it)]
     scores = _score(rivals, held_out)
     # With no head at hand, a server drafts with a small model as it is.
-    if (stock is None or (stock in rivals and stock not in scores)) and (
-        small := _score_small_model(target, held_out)
-    ):
-        [stock], scores = small, scores | small
-        default = trained or stock
-    scores = _store_and_score(output, held_out, write, rivals, scores)
+    if stock is None or (stock in rivals and stock not in scores):
+        small = _score_small_model(target, held_out)
+        stock, scores = next(iter(small), stock), scores | small
+    default = trained or stock
+    scores = _score_and_place(output, folder, held_out, rivals, scores)
     [new] = (head for head in scores if head.origin == "new")
     print(f"Wrote the head to {new.name}. Keep {output.work} to train on with more --minutes.")
 
@@ -72,18 +72,12 @@ def settle_default(
         print(f"This serves with the {_title(head)}: {shlex.join(words)}")
 
 
-def _store_and_score(
-    output: OutputFolder,
-    held_out: HeldOut,
-    write: Callable[[Path], None],
-    rivals: list[KnownHead],
-    scores: Scores,
+def _score_and_place(
+    output: OutputFolder, folder: Path, held_out: HeldOut, rivals: list[KnownHead], scores: Scores
 ) -> Scores:
-    """Of the new head and an earlier one in --output, the worse is left as the runner-up.
+    """Of the new head in `folder` and an earlier one in --output, the worse is the runner-up.
     A tie goes to the new one, which has learned from more."""
     earlier = KnownHead("earlier", str(output.path.resolve()))
-    folder = output.place_for_new_head()
-    write(folder)
     new = KnownHead("new", str(folder.resolve()))
 
     is_second = folder != output.path
@@ -107,7 +101,9 @@ def _score_small_model(target: ModelConfig, held_out: HeldOut) -> Scores:
         return {}
     model, _ = found
     print(f"Comparing with the untrained small model, {model.name}.")
-    return {KnownHead("small", model.name): held_out.of_small_model(model)}
+    with _passing_over():
+        return {KnownHead("small", model.name): held_out.of_small_model(model)}
+    return {}
 
 
 def _title(head: KnownHead) -> str:
@@ -122,8 +118,14 @@ def _score(heads: list[KnownHead], held_out: HeldOut) -> Scores:
     scores = {}
     for head in heads:
         print(f"Comparing with the {head.origin} head, {head.name}.")
-        try:
+        with _passing_over():
             scores[head] = held_out.tokens_a_round(head.fetch())
-        except LaunchError as error:
-            print(f"That one is passed over, since it cannot be scored. {error}")
     return scores
+
+
+@contextmanager
+def _passing_over() -> Iterator[None]:
+    try:
+        yield
+    except LaunchError as error:
+        print(f"That one is passed over, since it cannot be scored. {error}")
