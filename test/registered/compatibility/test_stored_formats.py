@@ -21,7 +21,7 @@ def _in_a_copy(tmp_path, monkeypatch):
     enter_a_copy(tmp_path, monkeypatch)
 
 
-@pytest.mark.parametrize("head", ["graft-1", "graft-2", "eagle-1", "eagle3-1"])
+@pytest.mark.parametrize("head", ["graft-1", "graft-2", "graft-3", "eagle-1", "eagle3-1"])
 def test_a_head_drafts_as_its_release_did(head):
     released = json.loads(Path(f"{head}.json").read_text())
     server = WatchedHead("target", head, shape=(2, 2, 7))
