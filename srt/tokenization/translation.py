@@ -58,6 +58,9 @@ class Translation:
         self._to_target = str.maketrans({spell_control(it): read[it] for it in read})
 
         marked = {joint for joint, it in target.joints.items() if it.strip()}
+        system, user = (target.joints.get(it, "") for it in (Joint.START_SYSTEM, Joint.START_USER))
+        if system and user.startswith(system):  # a default system prompt, which the draft can use
+            marked.remove(Joint.START_USER)
         shared = {Joint.START, *marked} & draft.joints.keys()
         joints = sorted(shared, key=lambda it: (-len(target.joints[it]), it.value))
         self._joints = re.compile("|".join(_pattern(it, target.joints[it]) for it in joints))

@@ -25,7 +25,7 @@ from srt.speculative.tree import HostTree, Tree, TreeShape
 from srt.speculative.verifier import Outcomes
 
 _OWN_DRAFTS = 1.5  # for each of the target's, since some merge and some cannot follow the root
-# Right drafts of the target's and of the model's own, as believed at launch. They fade by the round.
+# Right drafts of the target's and of the model's own, as believed at launch; fading by round.
 _PRIOR_RIGHT, _FADING = np.array([9.0, 10.0]), 0.996
 
 
@@ -65,7 +65,7 @@ class TranslatedDrafter(Drafter):
             drafted = self.own.propose([*served.values()], own_limits, ()).download()
             for place, own in zip(served, drafted, strict=True):
                 job, shadow = jobs[place], self._prepared[jobs[place]]
-                assert shadow
+                assert shadow and shadow.root
                 depth = min(MAX_DRAFTS, max(job.request.tokens_left - 1, 1))
                 bounds = limits.shape.nodes - 1, depth, limits.min_prob
                 trees[place] = self._respeller.respell(own, shadow.root, *bounds)

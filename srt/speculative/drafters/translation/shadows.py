@@ -38,7 +38,7 @@ class Shadow:
     lease: Lease | None = None
     # Of the last round in which it was asked for:
     job: ForeignJob | None = None
-    root: Root = Root(())
+    root: Root | None = None
 
 
 class Shadows:
@@ -69,8 +69,8 @@ class Shadows:
         if not (shadow.lease and self.pool.grow(shadow.lease, len(text.ids), spare)):
             self._close(shadow)  # so that the others can go on
             return None
-        shadow.root = self._boundaries.root(job.request.token_ids, text)
-        shadow.job = self._job(job, shadow, shadow.lease)
+        shadow.root = root = self._boundaries.root(job.request.token_ids, text)
+        shadow.job = self._job(job, shadow, root, shadow.lease)
         return shadow
 
     def extend(self, shadow: Shadow, target_ids: list[int]) -> int:
@@ -102,8 +102,8 @@ class Shadows:
                 return shadow
             shadow.span //= 2
 
-    def _job(self, job: Job, shadow: Shadow, lease: Lease) -> ForeignJob:
-        text, root, request = shadow.text, shadow.root, shadow.request
+    def _job(self, job: Job, shadow: Shadow, root: Root, lease: Lease) -> ForeignJob:
+        text, request = shadow.text, shadow.request
         length = len(text.ids) - root.num_pending
         request.token_ids, request.slots = text.ids[:length], lease.slots[: length - 1]
         # The noise that a draft adds is that of its token's index in the target's answer.
