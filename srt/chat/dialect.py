@@ -9,9 +9,8 @@ from srt.chat.renderer import QUESTION, Renderer
 from srt.chat.request import Message
 from srt.chat.template import template_sources
 from srt.chat.traits import ANSWER, RULE
-from srt.tokenization.marked_text import Replacer
 from srt.tokenization.model_tokenizer import ModelTokenizer
-from srt.tokenization.spelling import Vocabulary, spell, spell_control
+from srt.tokenization.spelling import Vocabulary, spell_control
 from srt.tokenization.translation import Dialect, Joint
 
 _FOLLOW_UP: Message = {"role": "user", "content": "probe_follow_up"}
@@ -33,20 +32,22 @@ def read_dialect(
     bos = [it for it in tokenizer.encode("")[:1] if it in controls and it not in ends]
     joints = {Joint.START: vocabulary.join(bos)}
     if sources := template_sources(tokenizer, choice):
-        joints |= _joints(Renderer(sources, tokenizer.named_tokens, str), vocabulary)
+        joints |= _joints(Renderer(sources, tokenizer.named_tokens, str), tokenizer, vocabulary)
     after_answer = joints.get(Joint.ASSISTANT_USER, "")
     ends.sort(key=lambda it: spell_control(it) not in after_answer)
     return Dialect(vocabulary, joints, [it for it in ends if it in controls])
 
 
-def _joints(renderer: Renderer, vocabulary: Vocabulary) -> dict[Joint, str]:
-    mark = Replacer({spell(name): spell_control(it) for name, it in vocabulary.controls.items()})
+def _joints(
+    renderer: Renderer, tokenizer: ModelTokenizer, vocabulary: Vocabulary
+) -> dict[Joint, str]:
     reasoning = [spell_control(it) for n, it in vocabulary.controls.items() if _REASONING.search(n)]
 
     def around(*messages: Message) -> list[str]:
         """What is before each message, and after the last."""
         words = "|".join(str(it["content"]) for it in messages)
-        parts = re.split(words, mark(spell(renderer.probe([*messages]))))
+        token_ids = tokenizer.encode(renderer.probe([*messages]), add_special_tokens=False)
+        parts = re.split(words, vocabulary.join(it for it in token_ids if it < len(vocabulary)))
         return parts if len(parts) == len(messages) + 1 else []
 
     def trimmed(joint: str) -> str:

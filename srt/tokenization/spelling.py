@@ -31,6 +31,11 @@ def is_control(character: str) -> bool:
     return ord(character) >= _FIRST_CONTROL
 
 
+def ends_within_character(spelling: str) -> bool:
+    """Of a spelling with no control token."""
+    return bool(_STRAY_BYTES.match(_decode(spelling)[-1:]))
+
+
 def starts_word(before: str, after: str) -> bool:
     """Whether no token spans the place between two spellings, whatever comes around them."""
     if is_control(before[-1]) or is_control(after[0]):
@@ -75,8 +80,7 @@ class Vocabulary:
 
     def _encode_bytes(self, spelling: str) -> list[int]:
         token_ids: list[int] = []
-        text = spelling.encode("latin-1").decode(errors="surrogateescape")
-        for index, part in enumerate(_STRAY_BYTES.split(text)):
+        for index, part in enumerate(_STRAY_BYTES.split(_decode(spelling))):
             if index % 2:  # a token may hold a space and the start of a character
                 stray = part.encode(errors="surrogateescape").decode("latin-1")
                 token_ids[-1:] = self._longest_matches(self.join(token_ids[-1:]) + stray)
@@ -99,6 +103,10 @@ class Vocabulary:
             token_ids.append(self.ids[spelling[start:end]])
             start = end
         return token_ids
+
+
+def _decode(spelling: str) -> str:
+    return spelling.encode("latin-1").decode(errors="surrogateescape")
 
 
 def _without_rewriting(tokenizer: Tokenizer) -> Tokenizer:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from srt.tokenization.marked_text import Replacer
-from srt.tokenization.spelling import Vocabulary, is_control, spell, spell_control
+from srt.tokenization.spelling import Vocabulary, spell, spell_control
 
 
 class Joint(Enum):
@@ -26,6 +26,7 @@ class Joint(Enum):
 
 
 _STARTS = (Joint.START, Joint.START_SYSTEM, Joint.START_USER)
+_AFTER_CONTROL = re.compile(r"(?<=[^\x00-\xff])(\\ |(?!\Z))")  # in an escaped spelling
 
 
 @dataclass(frozen=True)
@@ -44,18 +45,15 @@ class Translated(NamedTuple):
 
 
 class Translation:
-    """A control token becomes the draft's of the same name, or its end of turn, or else text."""
+    """A control token becomes the other's of the same name, or its end of turn, or else text."""
 
     def __init__(self, target: Dialect, draft: Dialect) -> None:
         self.target, self.draft = target.vocabulary, draft.vocabulary
         shown = _control_spellings(target, draft)
         as_text = {name: it for name, it in self.target.controls.items() if it not in shown}
-        shown |= {it: spell(name) for name, it in as_text.items()}
-        self._to_draft = str.maketrans({spell_control(it): shown[it] for it in shown})
+        self._to_draft = _table(self.target, shown)
+        self._to_target = _table(self.draft, _control_spellings(draft, target))
         self._from_text = Replacer({spell(name): spell_control(it) for name, it in as_text.items()})
-        read = _control_spellings(draft, target)
-        self._unknown = {spell_control(it) for it in self.draft.controls.values() if it not in read}
-        self._to_target = str.maketrans({spell_control(it): read[it] for it in read})
 
         marked = {joint for joint, it in target.joints.items() if it.strip()}
         system, user = (target.joints.get(it, "") for it in (Joint.START_SYSTEM, Joint.START_USER))
@@ -76,9 +74,6 @@ class Translation:
         return self.draft.spellable(spelling.translate(self._to_draft))
 
     def to_target(self, spelling: str) -> str:
-        """Empty if the target has nothing like one of its control tokens."""
-        if not self._unknown.isdisjoint(spelling):
-            return ""
         return self._from_text(spelling.translate(self._to_target))
 
     def spelling(self, target_id: int) -> list[int]:
@@ -131,8 +126,14 @@ def _control_spellings(source: Dialect, other: Dialect) -> dict[int, str]:
     return {own: spell_control(it) for own, it in ids.items()}
 
 
+def _table(vocabulary: Vocabulary, known: dict[int, str]) -> dict[int, str]:
+    """For `str.translate`. A control token that is not `known` becomes its name."""
+    controls = vocabulary.controls.items()
+    return {ord(spell_control(it)): known.get(it, spell(name)) for name, it in controls}
+
+
 def _pattern(joint: Joint, spelling: str) -> str:
-    """SentencePiece may put a space after a control token."""
-    letters = (re.escape(it) + " ?" * is_control(it) for it in spelling[:-1])
+    """Whether SentencePiece puts a space after a control token depends on how it is called."""
+    letters = _AFTER_CONTROL.sub(lambda _: " ?", re.escape(spelling))
     start = r"\A" if joint in _STARTS else ""
-    return f"(?P<{joint.name}>{start}{''.join(letters)}{re.escape(spelling[-1:])})"
+    return f"(?P<{joint.name}>{start}{letters})"

@@ -14,10 +14,10 @@ import numpy as np
 
 from srt.speculative.drafters.model.vocabulary import MAX_FIRST_TOKENS
 from srt.speculative.drafters.translation.text import ShadowText
-from srt.tokenization.spelling import Vocabulary, is_control, starts_word
+from srt.tokenization.spelling import Vocabulary, ends_within_character, is_control, starts_word
 from srt.tokenization.translation import Translation
 
-_MAX_PENDING, _MAX_CONTEXT = 3, 4  # tokens
+_MAX_PENDING = _MAX_CONTEXT = 4  # tokens: a space, and all but one byte of an emoji
 _MIN_STRADDLING = 0.3  # the probability that is worth a draft pass
 _CHECKED = 24  # of the tokens that may straddle, the most common; the tokenizer is slow
 _COMMON_IDS = 300  # see `_frequency`
@@ -87,9 +87,11 @@ class Boundaries:
         roots = []
         for tail in (word[start:] for start in range(len(word))):
             if others := self._straddling(context, tail):
-                likely, usual = sum(map(_frequency, others[:_CHECKED])), min(map(_frequency, tail))
-                choice = [tail[0], *others], likely / (likely + usual)
-                roots.append(Root(context, len(tail), self._draft.join(tail), *choice))
+                pending, likely = self._draft.join(tail), sum(map(_frequency, others[:_CHECKED]))
+                # Single bytes have low ids, but are seldom used for a character that has a token.
+                usual = 0 if ends_within_character(pending) else min(map(_frequency, tail))
+                prob = likely / (likely + usual)
+                roots.append(Root(context, len(tail), pending, [tail[0], *others], prob))
         return [*roots, Root(context, first_tokens=self._ruled_out(context))]
 
     def _straddling(self, context: tuple[int, ...], tail: tuple[int, ...]) -> list[int]:
@@ -99,7 +101,8 @@ class Boundaries:
         longer = (self._only_of_draft if pending == before else self._of_draft).of(pending)
         others: list[int] = []
         for index, token_id in enumerate(longer[: MAX_FIRST_TOKENS - 2]):
-            if (text := before + draft.spellings[token_id][len(pending) :]) in self._target.ids:
+            text = before + draft.spellings[token_id][len(pending) :]
+            if before and text in self._target.ids:
                 continue
             if index >= _CHECKED or self.encode(text)[: len(context)] == context:
                 others.append(token_id)

@@ -32,7 +32,6 @@ _PRIOR_RIGHT, _FADING = np.array([9.0, 10.0]), 0.996
 class TranslatedDrafter(Drafter):
     def __init__(self, own: ModelDrafter, boundaries: Boundaries, settings: ShadowSettings) -> None:
         self.own, self.passes = own, own.passes
-        self._boundaries, self._settings = boundaries, settings
         self._respeller = Respeller(boundaries)
         self.shadows = Shadows(boundaries, settings, own.model.forget)
         self._right = np.zeros(2)  # as in _PRIOR_RIGHT
@@ -102,8 +101,7 @@ class TranslatedDrafter(Drafter):
         self.shadows.release(request)
 
     def forget_texts(self) -> None:
-        self.shadows = Shadows(self._boundaries, self._settings, self.own.model.forget)
-        self._boundaries.forget_texts()
+        self.shadows.forget_texts()
         self.own.forget_texts()
 
     def state_dict(self) -> State:

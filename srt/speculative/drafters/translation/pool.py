@@ -1,6 +1,6 @@
 """The KV slots of a draft with another tokenizer, which cannot use the target's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,6 +21,7 @@ def pool_slots(draft: ModelConfig, max_total_tokens: int | None) -> int:
 
 @dataclass(eq=False)
 class Lease:
+    salt: str
     node: Node
     num_shared: int  # leading slots, which are the cache's
     slots: np.ndarray  # by position; there may be more than the text has tokens
@@ -46,7 +47,7 @@ class DraftPool:
             leaf = self._cache.extend(node, rest, new)
             assert leaf, "the cache had no more of them"
             node = leaf
-        return Lease(node, len(slots), np.array(slots, np.int64))
+        return Lease(salt, node, len(slots), np.array(slots, np.int64))
 
     def grow(self, lease: Lease, length: int, spare: int) -> bool:
         """To at least so many slots of each kind, or not at all."""
@@ -64,6 +65,12 @@ class DraftPool:
         own = slice(lease.num_shared, min(len(slots), len(token_ids)))
         known = self._cache.release(lease.node, token_ids[own], slots[own])
         self._allocator.free([*known, *slots[own.stop :], *lease.spare_slots])
+
+    def flush(self, held: Iterable[Lease]) -> None:
+        """What these hold, and go on to add, no other request will find."""
+        for lease in held:
+            self._cache.forget(lease.salt)
+        self._allocator.free(self._cache.evict(self._cache.num_evictable))
 
     def _allocate(self, count: int) -> list[int]:
         if (missing := count - self._allocator.num_free) > 0:

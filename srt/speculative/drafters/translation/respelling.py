@@ -91,9 +91,7 @@ class Respeller:
 
     def _after(self, text: _Text, token_id: int) -> _Text | None:
         (settled, word, pending), spelling = text, self._draft.spellings[token_id]
-        if spelling[: len(pending)] != pending[: len(spelling)]:
-            return None
-        if not self._boundaries.translation.to_target(spelling):
+        if not spelling or spelling[: len(pending)] != pending[: len(spelling)]:
             return None
         added, pending = spelling[len(pending) :], pending[len(spelling) :]
         if word and added and starts_word(word, added):

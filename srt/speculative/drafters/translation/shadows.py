@@ -57,8 +57,7 @@ class Shadows:
 
     def prepare(self, job: Job) -> Shadow | None:
         """With its `job` and `root` for this round, unless the pool has no room for it."""
-        while self._dropped:
-            self._close(self._shadows.pop(self._dropped.pop(), None))
+        self.close_dropped()
         shadow = self._caught_up(job.request)
         text, spare = shadow.text, len(job.spare_slots)
         if not 0 < len(text.ids) <= self._settings.max_length:
@@ -84,6 +83,15 @@ class Shadows:
         if (shadow := self.get(request)) and shadow.lease:
             self.extend(shadow, request.token_ids[shadow.text.num_read :])
         self._close(self._shadows.pop(weakref.ref(request), None))
+
+    def forget_texts(self) -> None:
+        self.close_dropped()
+        self.pool.flush(it.lease for it in self._shadows.values() if it.lease)
+        self._boundaries.forget_texts()
+
+    def close_dropped(self) -> None:
+        while self._dropped:
+            self._close(self._shadows.pop(self._dropped.pop(), None))
 
     def _caught_up(self, request: Request) -> Shadow:
         token_ids, translation = request.token_ids, self._boundaries.translation

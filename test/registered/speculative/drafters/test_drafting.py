@@ -1,14 +1,11 @@
 """STANDALONE drafts: what they get accepted, what they leave alone, and ones that fit badly."""
 
-import json
 import logging
-import shutil
 from itertools import product
 
 import pytest
 import torch
 
-from srt.errors import LaunchError
 from srt.models.heads.correction_factors import NO_FACTORS
 from srt.sampling.params import SamplingParams
 from srt.speculative.drafters.model import draft_model
@@ -157,15 +154,6 @@ def test_vocabularies_may_differ_by_padding(model, tmp_path, padded_one):
     for answer in assert_plain_text(start(target, draft), target, *requests):
         assert (max(answer.token_ids) >= 258) == (padded_one == "target")
         assert answer.stats.accepted_drafts > 0
-
-
-def test_a_draft_with_two_ids_swapped_is_refused(model, tmp_path):
-    path = shutil.copytree(model, tmp_path / "draft") / "tokenizer.json"
-    tokenizer = json.loads(path.read_text())
-    tokenizer["model"]["vocab"].update(a=3, b=2)
-    path.write_text(json.dumps(tokenizer))
-    with pytest.raises(LaunchError, match="id 2 is 'b' in the draft and 'a' in the target"):
-        start(model, path.parent)
 
 
 def test_a_draft_goes_on_past_its_own_context(model, tmp_path, caplog):
