@@ -66,6 +66,6 @@ def _joints(
         Joint.USER_ASSISTANT: trimmed(either),
         Joint.ASSISTANT_USER: to_question,
     }
-    if ruled := around(RULE, QUESTION):
-        joints |= {Joint.START_SYSTEM: trimmed(ruled[0]), Joint.SYSTEM_USER: trimmed(ruled[1])}
-    return joints
+    # With no system role, its text opens the user's turn.
+    to_rule, after_rule, _ = around(RULE, QUESTION) or [start, "\n\n", ""]
+    return joints | {Joint.START_SYSTEM: trimmed(to_rule), Joint.SYSTEM_USER: trimmed(after_rule)}

@@ -15,11 +15,12 @@ from srt.tokenization.spelling import Vocabulary, spell, spell_control
 
 
 class Joint(Enum):
-    """What a chat template writes before a message, or between two."""
+    """What a chat template writes before a message, or between two. Of two that are spelled alike,
+    the earlier is meant."""
 
     START = auto()  # of any text: a BOS, or nothing
-    START_SYSTEM = auto()
     START_USER = auto()
+    START_SYSTEM = auto()
     SYSTEM_USER = auto()
     USER_ASSISTANT = auto()
     ASSISTANT_USER = auto()
@@ -41,7 +42,6 @@ class Dialect:
 class Translated(NamedTuple):
     ids: list[int]  # the draft's
     owners: list[int]  # for each, the index of the target's token that holds its last byte
-    ends_with_owner: list[bool]
 
 
 class Translation:
@@ -57,8 +57,8 @@ class Translation:
 
         marked = {joint for joint, it in target.joints.items() if it.strip()}
         system, user = (target.joints.get(it, "") for it in (Joint.START_SYSTEM, Joint.START_USER))
-        if system and user.startswith(system):  # a default system prompt, which the draft can use
-            marked.remove(Joint.START_USER)
+        if system not in ("", user) and user.startswith(system):
+            marked.remove(Joint.START_USER)  # a default system prompt, which helps the draft too
         shared = {Joint.START, *marked} & draft.joints.keys()
         joints = sorted(shared, key=lambda it: (-len(target.joints[it]), it.value))
         self._joints = re.compile("|".join(_pattern(it, target.joints[it]) for it in joints))
@@ -110,10 +110,8 @@ class Translation:
     def translate(self, target_ids: Sequence[int]) -> Translated:
         pieces = self.pieces(target_ids)
         ids, target_ends = self.draft.encode("".join(pieces)), [*accumulate(map(len, pieces))]
-        ends = [*accumulate(len(self.draft.spellings[it]) for it in ids)]
-        owners = [bisect_left(target_ends, end) for end in ends]
-        is_whole = [target_ends[owner] == end for owner, end in zip(owners, ends, strict=True)]
-        return Translated(ids, owners, is_whole)
+        ends = accumulate(len(self.draft.spellings[it]) for it in ids)
+        return Translated(ids, [bisect_left(target_ends, end) for end in ends])
 
 
 def _control_spellings(source: Dialect, other: Dialect) -> dict[int, str]:

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 from support.tiny_models import write_edited_copy
 
 CHATS = {
-    "Greet": "Hello 👋 world! 你好，世界。 The lighthouse keeper 🧑‍🚀 waves; 2048 ships wait.\n\nBye",
-    "Think": "<think>\n東京 is east 🗼, so 12345 km.\n</think>\nこんにちは, photosynthesis STOP and more",
+    "Greet": "Hello 👋 world! 你好、世界。 Lighthouse keeper 🧑‍🚀 waves; 2048 ships.\n\nBye",
+    "Think": "<think>\n東京 is east 🗼, so 12345 km.\n</think>\nこんにちは, photosynthesis rules",
     "Order": '{"name": "寿司 🍣", "count": 1250, "note": "fresh from the harbour 🌊"}',
 }
 _LLAMA3_WORDS = (
@@ -52,7 +52,7 @@ def sentencepiece():
     """As Llama 2's: a space before the text, whole words and characters, and bytes for the rest."""
     learner = Tokenizer(models.BPE())
     learner.pre_tokenizer = pre_tokenizers.Metaspace()
-    words = "Hello world lighthouse keeper photosynthesis harbour fresh ships 你好 世界 東京 寿 🍣"
+    words = "Hello world Lighthouse keeper photosynthesis harbour fresh ships 你好 世界 東京 寿 🍣"
     learner.train_from_iterator([words], trainers.BpeTrainer(show_progress=False))
     learned = json.loads(learner.to_str())["model"]
     pieces = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), *learned["vocab"]]
@@ -110,8 +110,8 @@ def write_renumbered_copy(source, folder):
     """One of `write_model`'s with the ids of its bytes reversed, which is as good a draft as it."""
 
     def reverse(model):
-        for table in (model.get_input_embeddings(), model.get_output_embeddings()):
-            table.weight[2:258] = table.weight[2:258].flip(0)
+        for table in {model.get_input_embeddings().weight, model.get_output_embeddings().weight}:
+            table[2:258] = table[2:258].flip(0)
 
     path = write_edited_copy(source, folder, reverse) / "tokenizer.json"
     tokenizer = json.loads(path.read_text())

@@ -40,8 +40,8 @@ class Drafter(ABC):
 
     @abstractmethod
     def propose(self, jobs: Sequence[Job], limits: Limits, joined: Sequence[HostTree]) -> Tree:
-        """A tree for each job, likeliest nodes first, with no wait for the device. Another
-        drafter's trees may be `joined` to its own, and are trusted less."""
+        """A tree for each job, likeliest nodes first, if possible with no wait for the device.
+        Another drafter's trees may be `joined` to its own, and are trusted less."""
 
     def capture(self, largest: TreeShape, clock: Callable[[], float]) -> list[Timing]:
         """Its graphs, at launch. They have to serve any drafter that is made to replace it."""

@@ -89,7 +89,8 @@ def test_a_text_that_grows_in_any_steps_ends_as_it_would_whole(pair, seed):
     while shadow.num_read < len(ids):
         before, settled = [*shadow.ids], shadow.num_settled
         kept = shadow.extend(ids[shadow.num_read :][: rng.randint(1, 4)])
-        assert kept >= settled and shadow.ids[:kept] == before[:kept]
+        assert kept >= settled
+        assert shadow.ids[:kept] == before[:kept]
         assert len(shadow.ids) - shadow.num_settled <= 12
     whole = translation.translate(ids)
     assert (shadow.ids, [*shadow.owners]) == (whole.ids, whole.owners)

@@ -64,7 +64,7 @@ class TranslatedDrafter(Drafter):
             drafted = self.own.propose([*served.values()], own_limits, ()).download()
             for place, own in zip(served, drafted, strict=True):
                 job, shadow = jobs[place], self._prepared[jobs[place]]
-                assert shadow and shadow.root
+                assert shadow
                 depth = min(MAX_DRAFTS, max(job.request.tokens_left - 1, 1))
                 bounds = limits.shape.nodes - 1, depth, limits.min_prob
                 trees[place] = self._respeller.respell(own, shadow.root, *bounds)

@@ -1,5 +1,6 @@
 """The KV slots of a draft with another tokenizer, which cannot use the target's."""
 
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -8,6 +9,8 @@ import numpy as np
 from srt.mem_cache.radix_cache import Node, RadixCache
 from srt.mem_cache.slot_allocator import SlotAllocator
 from srt.models.config import ModelConfig
+
+logger = logging.getLogger(__name__)
 
 _MAX_SLOTS, _MAX_VALUES = 16384, 1 << 28  # 512 MiB in 16 bits
 _SLOTS_PER_TARGET_SLOT = 2  # a small vocabulary takes more tokens for the same text
@@ -42,6 +45,7 @@ class DraftPool:
     def open(self, settled_ids: list[int], salt: str) -> Lease:
         """They must not be more than are available."""
         node, slots = self._cache.acquire(settled_ids, salt)
+        logger.debug("The draft has %d of %d tokens cached", len(slots), len(settled_ids))
         if rest := settled_ids[len(slots) :]:
             slots += (new := self._allocate(len(rest)))
             leaf = self._cache.extend(node, rest, new)

@@ -19,6 +19,7 @@ from srt.speculative.drafters.translation.text import ShadowText, window_start
 # lies further back the n-grams find.
 _WINDOW = 2048
 _MAX_OWN_ROW = 4
+_AT_START = Root(())
 _CHECKPOINT_EVERY = 32  # tokens, so that a hybrid draft can take its last word back
 
 
@@ -38,7 +39,7 @@ class Shadow:
     lease: Lease | None = None
     # Of the last round in which it was asked for:
     job: ForeignJob | None = None
-    root: Root | None = None
+    root: Root = _AT_START
 
 
 class Shadows:
@@ -68,8 +69,8 @@ class Shadows:
         if not (shadow.lease and self.pool.grow(shadow.lease, len(text.ids), spare)):
             self._close(shadow)  # so that the others can go on
             return None
-        shadow.root = root = self._boundaries.root(job.request.token_ids, text)
-        shadow.job = self._job(job, shadow, root, shadow.lease)
+        shadow.root = self._boundaries.root(job.request.token_ids, text)
+        shadow.job = self._job(job, shadow, shadow.lease)
         return shadow
 
     def extend(self, shadow: Shadow, target_ids: list[int]) -> int:
@@ -110,14 +111,13 @@ class Shadows:
                 return shadow
             shadow.span //= 2
 
-    def _job(self, job: Job, shadow: Shadow, root: Root, lease: Lease) -> ForeignJob:
-        text, request = shadow.text, shadow.request
+    def _job(self, job: Job, shadow: Shadow, lease: Lease) -> ForeignJob:
+        text, root, request = shadow.text, shadow.root, shadow.request
         length = len(text.ids) - root.num_pending
         request.token_ids, request.slots = text.ids[:length], lease.slots[: length - 1]
         # The noise that a draft adds is that of its token's index in the target's answer.
         request.prompt_length = length - (job.request.answer_length - root.num_pending)
-        settled = text.num_settled - _MAX_OWN_ROW
-        request.checkpoints = [settled - settled % _CHECKPOINT_EVERY]
+        request.checkpoints = range(0, length, _CHECKPOINT_EVERY)[-2:]
         last_starts_at = bisect_left(text.owners, text.num_read - 1)
         feature_slots = None
         if self._settings.has_features:

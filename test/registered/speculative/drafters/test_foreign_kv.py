@@ -3,6 +3,7 @@
 The draft is the target with other ids, so a rejected draft means a wrong entry or position.
 """
 
+import re
 from random import Random
 
 import pytest
@@ -10,16 +11,27 @@ from msgspec.structs import replace
 
 from srt.managers.messages import GenerateRequest
 from srt.managers.worker import speculation_builder
+from srt.models.heads.correction_factors import NO_FACTORS
 from srt.sampling.params import SamplingParams
+from srt.speculative.drafters.model import draft_model
 from srt.speculative.drafters.translation import pool, shadows
 from srt.speculative.origin import Origin
 from srt.speculative.planner import constants
 from srt.speculative.planner.cost import Measurement
 from support.as_on_a_gpu import BACKEND, act_as_a_gpu
 from support.ci_register import register_cpu_ci, register_cuda_ci, register_xpu_ci, run_file
-from support.in_process import InProcess, draft_args, tree_args
+from support.in_process import InProcess, draft_args, tokenizer_of, tree_args
+from support.openai_calls import chat, user
+from support.server import running_server
 from support.tiny_models import GEMMA4, QWEN35, write_model
-from support.two_tokenizers import write_renumbered_copy
+from support.two_tokenizers import (
+    CHATS,
+    byte_level,
+    chat_ids,
+    sentencepiece,
+    write_reciter,
+    write_renumbered_copy,
+)
 
 register_cpu_ci(est_time=25, suite="nightly-cpu", nightly=True)
 register_xpu_ci(est_time=90, suite="nightly-xpu-1-gpu", nightly=True)
@@ -66,6 +78,10 @@ class Engine(InProcess):
 
     def rows_of(self, prompt, sampling=GREEDY):
         """The answer's ids, and the most rows that the draft computes in one of its rounds."""
+        answer, rows = self.rounds_of(prompt, sampling)
+        return answer.token_ids, max(rows)
+
+    def rounds_of(self, prompt, sampling):
         step, rows = self.worker.step, [0]
 
         def counted_step(plan):
@@ -76,7 +92,7 @@ class Engine(InProcess):
         self.worker.step = counted_step
         [answer] = self.check((prompt, sampling))
         del self.worker.step
-        return answer.token_ids, max(rows)
+        return answer, rows
 
 
 def prompt_of(length, seed=0):
@@ -107,6 +123,53 @@ def test_the_next_turn_is_read_from_where_the_last_one_ended(start, family):
     answer, rows = engine.rows_of(prompt)
     assert rows > 200
     assert engine.rows_of(prompt + answer + prompt_of(10, 1))[1] < 60
+
+
+@pytest.mark.parametrize("family", ["dense", "hybrid"])
+def test_words_that_it_retokenizes_leave_no_stale_entry(tmp_path, monkeypatch, family):
+    """The target writes letter by letter what the draft's tokens then merge."""
+    monkeypatch.setattr(draft_model, "SMALL_MODEL_FACTORS", NO_FACTORS)  # it has a memory
+    target = write_model(tmp_path / "target")
+    draft = write_model(tmp_path / "draft", vocab_size=360, **FAMILIES[family])
+    byte_level().save_pretrained(draft)
+    letters = {tokenizer_of(target).token_to_id(it): 50.0 for it in "theĠ"}
+    sampling = SamplingParams(max_new_tokens=150, temperature=4, logit_bias=letters, trace=True)
+    engine = Engine(target, max_total_tokens=512, **draft_args(draft), **tree_args(3, 3, 8))
+    kept, rows = engine.rounds_of(prompt_of(100), sampling)
+    assert sorted(rows)[-2] < 60  # only the first round reads the whole text
+    assert len(byte_level().encode(kept.text)) < 0.9 * len(kept.token_ids)
+
+    begin = engine.drafter.begin
+    engine.drafter.begin = lambda round: (engine.drafter.own.model.reset(), begin(round))
+    [fresh] = engine.check((prompt_of(100), sampling))
+    assert [it.tree for it in kept.traces] == [it.tree for it in fresh.traces]
+
+
+def test_a_server_keeps_it_over_a_chats_turns(tmp_path):
+    target = write_reciter(tmp_path / "target", byte_level())
+    draft = write_reciter(tmp_path / "draft", sentencepiece())
+    flags = ["--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", draft]
+    flags += [it for name, value in tree_args(6, 2, 10).items() for it in (_flag(name), value)]
+    with running_server(*flags, "--log-level", "debug", model=target) as server:
+
+        def ask(messages):
+            reply = chat(server, messages, temperature=0, max_tokens=100)
+            counts = re.findall(r"The draft has (\d+) of (\d+) tokens cached", server.log())
+            return reply.choices[0].message.content, *map(int, counts[-1])
+
+        said, _, first = ask(messages := user("Greet"))
+        assert said == CHATS["Greet"]
+        messages += [{"role": "assistant", "content": said}, *user("Order")]
+        _, cached, length = ask(messages)
+        answer_length = len(chat_ids(sentencepiece(), "Greet")[1])
+        assert first + answer_length <= cached < length
+        server.request("/flush_cache", {})
+        assert ask(messages)[1] == 0
+        server.assert_no_slot_leaks()
+
+
+def _flag(name):
+    return "--" + name.replace("_", "-")
 
 
 def test_what_is_not_to_be_shared_is_read_anew(start):
