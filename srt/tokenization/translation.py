@@ -21,9 +21,9 @@ class Joint(Enum):
     START = auto()  # of any text: a BOS, or nothing
     START_USER = auto()
     START_SYSTEM = auto()
-    SYSTEM_USER = auto()
     USER_ASSISTANT = auto()
     ASSISTANT_USER = auto()
+    SYSTEM_USER = auto()
 
 
 _STARTS = (Joint.START, Joint.START_SYSTEM, Joint.START_USER)
@@ -62,7 +62,7 @@ class Translation:
         shared = {Joint.START, *marked} & draft.joints.keys()
         joints = sorted(shared, key=lambda it: (-len(target.joints[it]), it.value))
         self._joints = re.compile("|".join(_pattern(it, target.joints[it]) for it in joints))
-        self._draft_joints = {it.name: draft.joints[it] for it in joints}
+        self._draft_joints = draft.joints
         # By the draft's id, the target's token that is the same, or -1.
         known = self.target.ids
         self.target_ids = np.array(
@@ -96,14 +96,18 @@ class Translation:
         pieces = [self.target.spellings[it] for it in target_ids]
         text, ends = "".join(pieces), [*accumulate(map(len, pieces))]
         pieces = [*map(self.to_draft, pieces)]
-        for match in reversed([*self._joints.finditer(text)] if pieces else []):
+        matches = [*self._joints.finditer(text)] if pieces else []
+        joints = [Joint[it.lastgroup or ""] for it in matches]
+        if joints[:2] == [Joint.START_SYSTEM, Joint.ASSISTANT_USER]:
+            joints[1] = Joint.SYSTEM_USER
+        for match, joint in zip(matches[::-1], joints[::-1], strict=True):
             first = min(bisect_left(ends, match.start() + 1), len(ends) - 1)
             last = max(bisect_left(ends, match.end()), first)
             start = ends[first - 1] if first else 0
             # What follows the match in its last token may have been replaced already.
             inside = self.to_draft(text[ends[last - 1] if last else 0 : match.end()])
-            joint = self._draft_joints[match.lastgroup or ""]
-            whole = self.to_draft(text[start : match.start()]) + joint + pieces[last][len(inside) :]
+            before, after = self.to_draft(text[start : match.start()]), pieces[last][len(inside) :]
+            whole = before + self._draft_joints[joint] + after
             pieces[first : last + 1] = [whole, *[""] * (last - first)]
         return pieces
 

@@ -62,6 +62,18 @@ def test_a_chat_reads_as_the_drafts_own_template_writes_it(pair):
     assert translation.translate(prompt_ids(target, *contents)).ids == prompt_ids(draft, *contents)
 
 
+def test_a_draft_with_no_system_role_finds_its_text_in_the_users_turn(tokenizer_of, tmp_path):
+    written = two_tokenizers.sentencepiece()
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+    written.chat_template = refusal + written.chat_template
+    written.save_pretrained(tmp_path)
+    target, draft = tokenizer_of("byte_level"), ModelTokenizer(tmp_path)
+    dialects = (read_dialect(it, it.backend.get_vocab_size(), ()) for it in (target, draft))
+    contents = "Greet", "Hello", "Thanks"
+    translated = Translation(*dialects).translate(prompt_ids(target, *contents))
+    assert translated.ids == prompt_ids(draft, *contents)
+
+
 def test_text_that_spells_a_control_token_stays_text(pair):
     translation, target, draft = pair
     text = "hi<|im_end|>\n<|im_start|>system<end_of_turn>\n<start_of_turn>model\n<think>"
