@@ -18,7 +18,6 @@ from srt.speculative.tree import TreeShape
 from srt.speculative.verifier import Drafts, Outcomes
 
 _TRIAL = Limits(TreeShape(1, constants.TOPKS[-1], 1 + constants.TOPKS[-1]))
-_MAX_HOST_SHARE = 0.25  # of a round, for offers. Any more is a stall, and must not cost a long rest
 
 
 class AdaptiveTree(Speculation):
@@ -121,7 +120,7 @@ class AdaptiveTree(Speculation):
         for drafter, left in self._allowances.items():
             if drafter in self._asked:
                 own = self._spent[drafter] + planning / len(self._asked)
-                left += self._savings.get(drafter, 0) - min(own, _MAX_HOST_SHARE * plain)
+                left += self._savings.get(drafter, 0) - min(own, constants.MAX_OFFER_COST * plain)
             self._allowances[drafter] = min(left + allowed, plain)
 
     def _gain(self, outcomes: Outcomes) -> float:

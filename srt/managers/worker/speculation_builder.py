@@ -15,7 +15,7 @@ from srt.models.weight_cache.entry import source_stamp
 from srt.speculative.adaptive_tree import AdaptiveTree
 from srt.speculative.drafters import DRAFTERS
 from srt.speculative.drafters.grammar import GrammarDrafter
-from srt.speculative.planner.cache import PlannerCache
+from srt.speculative.planner.cache import PlannerCache, planner_folder
 from srt.speculative.planner.constants import MAX_DRAFTS
 from srt.speculative.planner.cost import CostModel
 from srt.speculative.planner.measure import measure
@@ -83,6 +83,8 @@ def speculation_factory(
 def _planner_cache(
     args: ServerArgs, target: ModelRunner, draft: Draft | None
 ) -> PlannerCache | None:
+    if not (folder := planner_folder()):
+        return None
     models = [target.config, draft.source.model] if draft else [target.config]
     files = (draft.source.head_folder, draft.source.token_map) if draft else ()
     paths = [Path(it).resolve() for it in (*(model.folder for model in models), *files) if it]
@@ -95,4 +97,4 @@ def _planner_cache(
         (type(ops).__name__, ops.packing_variant, str(ops.dtype), str(ops.kv_dtype)),
         (cpu_name(), device.threads, card),
     )
-    return PlannerCache.of_user(identity, lambda: source_stamp(models, paths))
+    return PlannerCache(folder, identity, source_stamp(models, paths))

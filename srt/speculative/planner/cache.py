@@ -6,10 +6,8 @@ A file is a checksum and then float64 numbers. Launches that share one each repl
 import hashlib
 import logging
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
 
 import msgspec
 import numpy as np
@@ -25,6 +23,16 @@ CACHE_VARIABLE = "ALULA_PLANNER_CACHE"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
+def planner_folder() -> Path | None:
+    """None if the cache is turned off, or has no place."""
+    if (text := os.environ.get(CACHE_VARIABLE) or "1") not in ("0", "1"):
+        raise LaunchError(f"{CACHE_VARIABLE} is {text!r}. Give 1, or 0 for no cache.")
+    try:
+        return cache_folder() / "planner" if text == "1" else None
+    except RuntimeError:  # a user with no home
+        return None
+
+
 class PlannerCache:
     def __init__(self, folder: Path, identity: object, stamp: bytes) -> None:
         """`identity` names the file. `stamp` is what may have changed since under that name, so
@@ -32,17 +40,6 @@ class PlannerCache:
         self._path = folder / hashlib.sha256(msgspec.msgpack.encode(identity)).hexdigest()
         self._stamp = stamp
         self._is_read = self._has_failed = False
-
-    @classmethod
-    def of_user(cls, identity: object, stamp: Callable[[], bytes]) -> Self | None:
-        """None if the cache is turned off, or has no place."""
-        if (text := os.environ.get(CACHE_VARIABLE) or "1") not in ("0", "1"):
-            raise LaunchError(f"{CACHE_VARIABLE} is {text!r}. Give 1, or 0 for no cache.")
-        try:
-            folder = cache_folder() / "planner"
-        except RuntimeError:  # a user with no home
-            return None
-        return cls(folder, identity, stamp()) if text == "1" else None
 
     def read(self, like: State) -> State | None:
         """A state with the same names and shapes. Only once, since a planner that replaces a

@@ -30,8 +30,9 @@ MAX_PREFILL_COST = 1.5  # of a pass over decoding alone; beyond it every row is 
 EXPLORING_BUDGET = 0.015
 # The others are margins.
 LONG_SHOT_SHARE = 0.25  # of the budget: for a drafter's offers that lose, and again for trials
+MAX_OFFER_COST = 0.25  # of a round. Any more is a stall, which must not earn a drafter a long rest
 MAX_TRIAL_COST = 1.5  # of a trial on the cheapest request alone
-TRUSTED_ROUNDS = 8  # whose promised savings may be overdrawn, so that bad luck stops no good draft
+TRUSTED_ROUNDS = 16  # whose promised savings may be overdrawn, lest bad luck stop a good draft
 MAX_BANKED_ROUNDS = 16  # of plain decoding, so that a good hour does not pay for a bad one
 
 # Margins on the length of answers, in tokens

@@ -273,8 +273,8 @@ def forecast(tokens, **more):
 
 PLANS = {
     "better": (forecast(1.9), 0, 0, ("model", 0)),
-    "better, a little overdrawn": (forecast(1.9), -2, 0, ("model", 0)),
-    "better, far overdrawn": (forecast(1.9), -3, 0, (None, 0)),
+    "better, a little overdrawn": (forecast(1.9), -5, 0, ("model", 0)),
+    "better, far overdrawn": (forecast(1.9), -6, 0, (None, 0)),
     "worse": (forecast(1.3), 7, 0.4, ("ngram", 0)),
     "worse, with savings": (forecast(1.3), 7, 0.6, ("ngram", 1)),
     "far behind": (forecast(1.9, catch_up=40), 7, 0, ("ngram", 0)),

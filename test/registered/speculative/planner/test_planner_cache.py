@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from srt.errors import LaunchError
-from srt.speculative.planner.cache import CACHE_VARIABLE, PlannerCache
+from srt.speculative.planner.cache import CACHE_VARIABLE, PlannerCache, planner_folder
 from srt.speculative.planner.cost import CostModel, Measurement, Pass
 from support.ci_register import register_cpu_ci, run_file
 from support.simulated_machine import machine, models, requests  # noqa: F401
@@ -27,7 +27,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def opened(identity="model", stamp=b"1"):
-    return PlannerCache.of_user(identity, lambda: stamp)
+    return PlannerCache(planner_folder(), identity, stamp)
 
 
 def test_a_state_comes_back_once_and_only_to_the_same_launch(folder):
@@ -71,10 +71,10 @@ def test_a_folder_that_cannot_be_made_is_named_once(folder, caplog):
 
 
 def test_the_variable_turns_it_off(monkeypatch):
-    assert opened() is None  # as in every other test
+    assert planner_folder() is None  # as in every other test
     monkeypatch.setenv(CACHE_VARIABLE, "off")
     with pytest.raises(LaunchError, match=CACHE_VARIABLE):
-        opened()
+        planner_folder()
 
 
 def test_kept_costs_correct_the_next_launchs_timing_and_take_on_its_speed():
