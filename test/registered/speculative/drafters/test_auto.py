@@ -12,6 +12,7 @@ from huggingface_hub import constants
 from msgspec.structs import replace
 
 from srt.args.parser import parse_flags
+from srt.args.server_args import TREE_FIELDS
 from srt.errors import LaunchError
 from srt.managers.messages import WorkerConfig
 from srt.managers.worker.draft_chooser import DraftChooser
@@ -168,6 +169,17 @@ def test_flags_for_a_draft_model_are_not_given_up(choose, hub):
     assert choose(CHAIN).draft == "NGRAM"
     with pytest.raises(LaunchError, match=r"quantization needs a draft model.*Cannot download"):
         choose("--speculative-draft-model-quantization sym_int4")
+
+
+def test_online_learning_builds_on_the_small_model(choose, tmp_path):
+    chosen = choose(f"--speculative-online-learning {tmp_path / 'learned'}")
+    assert (chosen.draft, chosen.plan.config.draft.head_kind) == ("owner/small", "graft")
+
+
+@pytest.mark.parametrize("flag", ["dflash-block-size", "num-draft-tokens"])
+def test_a_dflash_block_is_a_chain(flag):
+    args = serve_args(f"--speculative-algorithm DFLASH --speculative-{flag} 8")
+    assert [getattr(args, name) for name in TREE_FIELDS] == [7, 1, 8]
 
 
 @pytest.mark.parametrize("flags", ["", "--mem-fraction-static 0.5", "--max-total-tokens 300"])
