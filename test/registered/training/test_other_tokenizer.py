@@ -7,9 +7,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from srt.cli import main
 from srt.sampling.params import SamplingParams
+from srt.speculative.drafters.translation.respelling import Respeller
 from srt.training import graft_trainer, lora, online, online_trainer
 from support.ci_register import TEST_DEVICE, register_cpu_ci, register_xpu_ci, run_file
 from support.in_process import InProcess, draft_args, tree_args
@@ -43,6 +45,7 @@ def sibling(tmp_path_factory):
 def _own_data_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     random.seed(0)
+    torch.manual_seed(0)
 
 
 def train(target, sibling, output, *more):
@@ -123,6 +126,7 @@ def test_a_plain_small_model_learns_while_serving(
 ):
     monkeypatch.setattr(online, "_LOSS_TOKENS_A_STEP", 64)
     monkeypatch.setattr(online_trainer, "_RATE_SCALE", 10)  # for a sibling that knows little
+    monkeypatch.setattr(Respeller, "learn", lambda *_: None)  # so that only the weights change
     if tokenizer == "the same":
         sibling = write_blurred_copy(target, tmp_path / "sibling", blur=1.0)
     draft = draft_args(sibling) | TREE | {"speculative_draft_model_quantization": "unquant"}
