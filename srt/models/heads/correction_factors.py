@@ -27,7 +27,8 @@ class CorrectionFactors(NamedTuple):
 
 
 NO_FACTORS = CorrectionFactors.of_differences([0] * HINDSIGHT_DEPTHS, [0] * RECALL_TERMS, 0)
-# For a model that sees nothing of the target but its tokens.
+# For a model that sees nothing of the target but its tokens. They are the shipped graft's, made
+# symmetric. On held-out text they did as well as a fit for SmolLM2-135M itself, and harmed a head.
 SMALL_MODEL_FACTORS = CorrectionFactors.of_differences(
     (0.19, 0.09, 0.06, 0.04), (0, 0.05, 0.04, -0.04, 0.12), 0.5
 )
