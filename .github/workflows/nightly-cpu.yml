@@ -28,6 +28,7 @@ jobs:
       - uses: actions/setup-node@v5
         with:
           node-version: "22"
+      - run: sudo apt-get update && sudo apt-get install --yes g++-aarch64-linux-gnu qemu-user
       - run: scripts/setup
       - run: >-
           .venv/bin/python test/run_suite.py

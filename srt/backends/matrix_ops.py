@@ -26,6 +26,7 @@ class MatrixOps:
     # All ops take every scheme. These should be faster than none here, the best for a draft first.
     quantizations: tuple[str, ...] = ()
     tile_heights: tuple[int, ...] = ()  # rows that a product takes at a time, if they are few
+    fallback_name = "portable body"  # what an op has once it has fallen back
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

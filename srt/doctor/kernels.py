@@ -39,7 +39,7 @@ def check_kernels(job: Job, backend: AttentionBackend, device: Device) -> Iterat
         if ops.fall_back(op):
             error, limit = _worst(own, device)
             verdict = "is right, and a server uses that" if error <= limit else "is wrong too"
-            detail += f"\nits portable body {verdict}"
+            detail += f"\nits {ops.fallback_name} {verdict}"
         yield Finding(op, "failed", detail)
 
 

@@ -18,10 +18,10 @@ every_dtype = pytest.mark.parametrize(
 
 # (rows, inputs, outputs): every height of tile, and both sides of each edge of a panel or block.
 PRODUCTS = [
-    *((rows, 67, 35) for rows in range(1, 32)),
+    *((rows, 67, 35) for rows in range(1, 34)),
     *((3, inputs, 9) for inputs in (1, 2, 15, 16, 17, 31, 32, 33, 63, 64, 65, 129)),
     *((2, 40, outputs) for outputs in (1, 7, 8, 15, 16, 17, 31, 32, 33, 2111)),
-    *((rows, 2049, 37) for rows in (1, 30, 31, 60, 61)),
+    *((rows, 2049, 37) for rows in (1, 30, 31, 60, 61, 65)),
     (59, 4096, 33),
     (60, 4099, 70),
     (131, 8231, 5),
@@ -47,3 +47,13 @@ def normal(*shape, seed=0):
     """The same numbers for the same shape and seed, and unrelated ones for any other."""
     generator = torch.Generator().manual_seed(hash((shape, seed)) % 2**32)
     return torch.randn(shape, generator=generator)
+
+
+def exact_inputs(rows, inputs, order=None):
+    """Inputs that int8 holds exactly, with their own scale in each 64 of a weight's columns."""
+    columns = inputs if order is None else len(order)
+    whole = (60 * normal(rows, columns)).round().clamp(-127, 127)
+    whole[:, ::32] = whole[:, 31::32] = 127
+    exponents = (2 * normal(rows, columns // 64 + 1, seed=2)).round()
+    x = whole * 2 ** exponents.repeat_interleave(64, 1)[:, :columns]
+    return x if order is None else x[:, order.argsort()[-inputs:]]

@@ -1,6 +1,7 @@
 """Calls into the C++ kernels, made at once or recorded on a tape."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,11 +19,13 @@ class NativeOps(Ops):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self.activation_dtype = torch.float32
-        self.native = load_native_module()
-        start_pool(self.native)
-        self._kernels = self.native.Kernels()
+        self._use(load_native_module())
         self._tape_chunks: list[Tensor] = []
         self._tape_memory: TapeMemory | None = None
+
+    def _use(self, native: ModuleType) -> None:
+        self.native, self._kernels = native, native.Kernels()
+        start_pool(native)
 
     def record(self, run: Callable[[], Result]) -> Callable[[], Result]:
         """Record the kernel calls of `run` without running them. It may do no other work."""

@@ -78,7 +78,7 @@ class CpuOps(ProductOps, NativeDraftOps):
         rescale: bool,
         variant: ExpertVariant = PLAIN_EXPERTS,
     ) -> Tensor:
-        inputs = (x, scores, gate_up.table, down.table, top_k, rescale, *variant)
+        inputs = (x, scores, *map(self._table_of, (gate_up, down)), top_k, rescale, *variant)
         return self._run(self._kernels.experts, x.shape, *inputs)
 
     def gated_delta(

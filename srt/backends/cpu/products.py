@@ -5,17 +5,21 @@ from copy import copy
 from functools import partial
 from itertools import accumulate
 from math import ceil
+from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from srt.backends.cpu import instruction_set_of, slower_modules
 from srt.backends.cpu.calls import NativeOps, call
 from srt.backends.cpu.memory import WeightArena
 from srt.backends.matrix_ops import OUTPUT_RUN_MULTIPLE, MixedWeight, Weight
 from srt.weights.layouts import Layout
 from srt.weights.quantized import HostMatrix, MixedMatrix, QuantizedMatrix
 from srt.weights.quantizers import scheme_named
+
+_PRODUCTS = ("linear", "logits", "experts")
 
 
 class PackedWeight(NamedTuple):
@@ -33,17 +37,38 @@ class QuantizedWeight(NamedTuple):
 
 
 class PackedExperts(NamedTuple):
-    table: Any  # the native module's, which points into the weights
+    tables: Any  # by native module, its table, which points into the weights
     weights: list[PackedWeight | QuantizedWeight | MixedWeight]
 
 
 class ProductOps(NativeOps):
     quantizations = ("sym_int8", "sym_int4", "asym_int4")
-    tile_heights = (6, 14)  # with 16 vector registers, and with 32
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self._arena = WeightArena()
+        self._byte_bits: int = self.native.FAST_BYTE_BITS  # outlasts a fall-back, as weights do
+
+    def _use(self, native: ModuleType) -> None:
+        super()._use(native)
+        of_bfloat16, of_floats, *of_integers = native.tile_heights()
+        heights = {of_bfloat16 if self.dtype == torch.bfloat16 else of_floats, *of_integers}
+        self.tile_heights = tuple(sorted(heights))
+
+    def fall_back(self, op: str) -> bool:
+        """To the next instruction set that packs weights alike. Only their products differ."""
+
+        def packing(native: ModuleType) -> tuple[int, bool]:
+            return native.PANEL_WIDTH, native.PACKS_PAIRS and self.dtype == torch.bfloat16
+
+        if op not in _PRODUCTS:
+            return False
+        alike = (it for it in slower_modules(self.native) if packing(it) == packing(self.native))
+        if (native := next(alike, None)) is None:
+            return False
+        self._use(native)
+        self.fallback_name = f"body for {instruction_set_of(native)}"
+        return True
 
     def for_passing_weights(self) -> Self:
         ops = copy(self)
@@ -52,10 +77,10 @@ class ProductOps(NativeOps):
 
     @property
     def packing_variant(self) -> str:
-        return str(self.native.__name__)
+        return f"{self.native.__name__}, bytes of {self._byte_bits} bits"
 
     def detach(self, part: Any) -> Any:
-        return part._replace(table=None) if isinstance(part, PackedExperts) else part
+        return part._replace(tables=None) if isinstance(part, PackedExperts) else part
 
     def attach(self, part: Any) -> Any:
         return self._experts_of(part.weights) if isinstance(part, PackedExperts) else part
@@ -95,10 +120,17 @@ class ProductOps(NativeOps):
         return self._experts_of(super().pack_experts(matrices, quantization, importance))
 
     def _experts_of(self, weights: list[Weight]) -> PackedExperts:
-        table = self.native.ExpertTable()
-        for weight in weights:
-            table.add(self._product_of(weight))
-        return PackedExperts(table, weights)
+        experts = PackedExperts({}, weights)
+        self._table_of(experts)
+        return experts
+
+    def _table_of(self, experts: PackedExperts) -> Any:
+        if self.native not in experts.tables:
+            table = self.native.ExpertTable()
+            for weight in experts.weights:
+                table.add(self._product_of(weight))
+            experts.tables[self.native] = table
+        return experts.tables[self.native]
 
     def _product_of(self, weight: Weight) -> Any:
         kinds = self.native.Product
@@ -132,9 +164,9 @@ class ProductOps(NativeOps):
         return QuantizedMatrix(codes[:, :inputs], scales, zeros, bits, size)
 
     def _layout_of(self, quantization: str) -> Layout:
-        """Without VNNI, sym_int8 uses 7 of its bits: csrc/codes.h says why."""
+        """Without dot products, sym_int8 uses 7 of its bits: csrc/integer_format.h says why."""
         layout = scheme_named(quantization)
-        return layout._replace(bits=min(layout.bits, self.native.FAST_BYTE_BITS))
+        return layout._replace(bits=min(layout.bits, self._byte_bits))
 
     def embed(self, token_ids: Tensor, weight: PackedWeight | QuantizedWeight) -> Tensor:
         kernels = self._kernels

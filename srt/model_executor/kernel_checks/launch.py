@@ -107,7 +107,7 @@ class _Checker:
                     f"--attention-backend. {report}"
                 )
             logger.warning(
-                "%s. Going on with its portable body, which is slower. %s", problem, report
+                "%s. Going on with its %s, which is slower. %s", problem, ops.fallback_name, report
             )
             # Ops may share kernels, so what has passed may now run on others.
             pending, self._passed = [check, *self._passed, *pending], []

@@ -19,8 +19,10 @@ PIP = [sys.executable, "-m", "pip", "--quiet"]
 FORBIDDEN = {
     "portable": r"%[yz]mm|\tv[a-z0-9]+ .*%xmm",
     "avx2": r"%zmm|%k[0-7]|vpdp",
+    "avx_vnni": r"%zmm|%k[0-7]|\tvpdp",  # its own have the prefix {vex}
     "avx512": r"vpdp|bf16ps",
-    "avx512_vnni": r"bf16ps",
+    "avx512_vnni": r"bf16ps|%tmm",
+    "avx512_bf16": r"%tmm",
 }
 
 
@@ -77,7 +79,7 @@ def test_the_wheel_does_not_depend_on_the_cpu_that_built_it(wheel, tmp_path):
         [module] = tmp_path.glob(f"srt/backends/cpu/_{isa}.*.so")
         return subprocess.check_output(["objdump", "-d", "--no-show-raw-insn", module], text=True)
 
-    highest = code("avx512_bf16")
+    highest = code("amx")
     for isa, pattern in FORBIDDEN.items():
         assert re.search(pattern, highest)
         assert not re.search(pattern, code(isa)), isa

@@ -1,4 +1,4 @@
-// The module, and the bindings of the kernels that read no packed weight.
+// The bindings of the kernels that read no packed weight.
 #include "bindings.h"
 
 #include <thread>
@@ -86,27 +86,10 @@ Matrix logits_of(const Array& logits) {
   return values;
 }
 
-std::vector<std::string> supported_instruction_sets() {
-  std::vector<std::string> names;
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    if (__builtin_cpu_supports("avx512vnni")) {
-      names.push_back("avx512_vnni");
-      // The bfloat16 instruction is known to beat float arithmetic on AMD's cores only.
-      if (__builtin_cpu_supports("avx512bf16"))
-        names.insert(__builtin_cpu_is("amd") ? names.begin() : names.end(), "avx512_bf16");
-    }
-    names.push_back("avx512");
-  }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) names.push_back("avx2");
-#endif
-  names.push_back("portable");
-  return names;
-}
+}  // namespace
 
 void bind(nb::module_& module) {
   module.attr("HEAD_SIZE_MULTIPLE") = kHeadSizeMultiple;
-  module.def("supported_instruction_sets", supported_instruction_sets);
   module.def("set_num_threads", set_num_threads, nb::arg("count"), nb::arg("cpus") = std::thread::hardware_concurrency(),
              nb::arg("affinities") = std::vector<std::vector<int>>());
   module.def("start_task_log", start_task_log);
@@ -287,9 +270,4 @@ void bind(nb::module_& module) {
   });
 }
 
-}  // namespace
 }  // namespace alula
-
-// One more level, so that MODULE_NAME is expanded before it is pasted.
-#define DEFINE_MODULE(name) NB_MODULE(name, module)
-DEFINE_MODULE(MODULE_NAME) { alula::bind(module); }

@@ -101,6 +101,7 @@ struct ExpertTable {
   }
 };
 
+void bind(nb::module_& module);  // all of the kernels
 void bind_drafting(nb::module_& module);
 void bind_weights(nb::module_& module, nb::class_<Kernels>& kernels);
 

@@ -29,8 +29,8 @@ struct Place {
   int field(int line) const { return 2 * line + column / kLanes; }
 };
 
-// What is taken from a code of 8 bits, so that it is stored as it is multiplied.
-uint8_t change_of(const Format& format) { return format.code_bits() == 8 ? format.middle() - offset_of(format) : 0; }
+// What is taken from a code of 7 bits, so that it is stored as it is multiplied.
+uint8_t change_of(const Format& format) { return format.bits == 7 ? 64 : 0; }
 
 // codes: [outputs, `stride`], from the strip's first column on.
 void put_strip(const Format& format, const uint8_t* codes, int64_t stride, int outputs, uint8_t* to) {

@@ -18,19 +18,6 @@ namespace alula {
 constexpr int kStrip = 32;
 constexpr uint32_t kEachByte = 0x01010101;
 
-// Without VNNI, x86 adds pairs of byte products in 16 bits, which bytes above 127 could overflow.
-// Such levels stay signed, and are multiplied in a slower way.
-constexpr bool is_signed(const Format& format) {
-  return !kHasQuadProducts && (format.bits == 8 || format.levels == Levels::kIq4);
-}
-
-// What is added to a level, less its zero, to make the byte that is multiplied.
-constexpr int offset_of(const Format& format) {
-  if (is_signed(format) || format.has_minimums()) return 0;
-  if (format.levels == Levels::kEven) return 1 << (format.bits - 1);
-  return format.levels == Levels::kFp4 ? 12 : 128;
-}
-
 constexpr int level_of(Levels levels, int code) {
   constexpr int kIq4[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
   constexpr int kFp4[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};

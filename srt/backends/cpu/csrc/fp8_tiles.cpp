@@ -5,31 +5,31 @@ namespace alula {
 namespace {
 
 struct Fp8Tile {
-  static constexpr int kBlockRows = 32;
+  static constexpr int kRows = kRegisters == 32 ? 8 : 5, kBlockRows = 32;
 
-  struct Piece {
-    static constexpr int kSpan = kStrip;
-    float values[kSpan];
+  struct Span {
+    static constexpr int kColumns = kStrip, kPieceBytes = kColumns * sizeof(float);
+    float values[kColumns];
 
-    void round(const float* from) { std::copy_n(from, kSpan, values); }
+    static void round(const float* from, std::byte* to, int64_t) { std::memcpy(to, from, kPieceBytes); }
   };
 
   template <int Rows>
   static void multiply(const std::byte* pieces, const uint8_t* panel, const QuantizedWeight& weight, Prefetch prefetch,
                        Vec (*results)[2]) {
     constexpr int kHeader = kPanelWidth * sizeof(float), kInputs = 64 / kPanelWidth;  // of a cache line
-    const auto* x = (const Piece*)pieces;
+    const auto* x = (const Span*)pieces;
     for (int row = 0; row < Rows; ++row) results[row][0] = results[row][1] = Vec{};
     for (int64_t block = 0; block < weight.blocks; ++block) {
       const auto* const scales = (const float*)panel;
-      prefetch.fetch<kHeader>(panel), panel += kHeader;
+      prefetch.pass<kHeader>(panel);
       Vec low[Rows], high[Rows];
 #pragma GCC unroll 16
       for (int row = 0; row < Rows; ++row) low[row] = high[row] = Vec{};
       for (int64_t left = weight.format.group_size; left > 0; left -= kStrip, x += Rows) {
 #pragma GCC unroll 1
         for (int first = 0; first < kStrip; first += kInputs) {
-          prefetch.fetch<64>(panel);
+          prefetch.fetch(panel), prefetch.advance(64);
 #pragma GCC unroll 2
           for (int input = 0; input < kInputs; ++input, panel += kPanelWidth) {
             const auto [low_levels, high_levels] = load_fp8(panel);

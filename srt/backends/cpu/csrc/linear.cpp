@@ -1,21 +1,40 @@
 // The matrix product. Weights are read once, front to back, while a register tile covers all the
 // rows, so the first rows of a pass cost no more than the memory traffic.
 //
-// Each output is one chain of multiply-adds over the inputs in order, whatever the tiling.
-#include <vector>
-
+// Each output is one chain of multiply-adds over the inputs in order, whatever the tiling. AMX adds
+// each run of inputs as one link of that chain.
+#include "dot_products.h"
 #include "panels.h"
+
+#if defined(__AMX_TILE__)
+#include "amx_config.h"
+#endif
 
 namespace alula {
 namespace {
 
-constexpr int kTileRows = (kRegisters - 4) / 2;  // two sums a row, and room for the operands
-constexpr int kRun = 16;                         // words of one row that stay together in a tile
-constexpr int64_t kBlockRows = 60, kBlockInputs = 2048;  // activations that stay in L2
+constexpr int kRun = 16;  // words of one row that stay together in a tile
 
 // Inputs in a 32-bit word of the activations. For two, they are rounded to bfloat16.
 template <class T>
 constexpr int kWordInputs = kHasPairProducts && std::is_same_v<T, BFloat16> ? 2 : 1;
+
+#if defined(__AMX_TILE__)
+template <class T>
+constexpr bool kUsesAmx = kWordInputs<T> == 2;
+#else
+template <class T>
+constexpr bool kUsesAmx = false;
+#endif
+
+// In vectors, a row has two sums, and the operands need room.
+template <class T>
+constexpr int kTileRows = kUsesAmx<T> ? 32 : (kRegisters - 4) / 2;
+
+// Activations that stay in L2.
+template <class T>
+constexpr int64_t kBlockRows = kUsesAmx<T> ? 64 : 60;
+constexpr int64_t kBlockWords = 2048;
 
 // A line is one word's weights in a panel.
 template <class T>
@@ -54,11 +73,12 @@ __attribute__((noinline)) void multiply_tile(const uint32_t* x, const T* lines, 
   Vec low[Rows], high[Rows];
 #pragma GCC unroll 16
   for (int row = 0; row < Rows; ++row) low[row] = sums[row][0], high[row] = sums[row][1];
-  for (; words > 0; words -= kRun, x += Rows * kRun) {
+  constexpr int kLineBytes = kLine<T> * sizeof(T);
+  for (; words > 0; words -= kRun, x += Rows * kRun, prefetch.advance(kRun * kLineBytes)) {
     const uint32_t* const end = x + std::min<int64_t>(words, kRun);
 #pragma GCC unroll 1
     for (const uint32_t* word = x; word < end; ++word, lines += kLine<T>) {
-      prefetch.fetch<kLine<T> * sizeof(T)>(lines);
+      for (int at = 0; at < kLineBytes; at += 64) prefetch.fetch((const char*)lines + at);
       const auto [first, second] = load_line(lines);
 #pragma GCC unroll 16
       for (int row = 0; row < Rows; ++row) {
@@ -72,14 +92,35 @@ __attribute__((noinline)) void multiply_tile(const uint32_t* x, const T* lines, 
   for (int row = 0; row < Rows; ++row) sums[row][0] = low[row], sums[row][1] = high[row];
 }
 
-// Some rows and inputs of the activations, cut into tiles of nearly equal height.
-struct Block {
-  int64_t first_row, rows, first_input, inputs, words;
-  uint32_t* tiled;
+#if defined(__AMX_TILE__)
+// The same. A run of 16 rows is one of AMX's operands as it lies, and half of a run's lines the other.
+void multiply_in_tiles(const uint32_t* x, int rows, const BFloat16* lines, int64_t words, Prefetch prefetch, Vec (*sums)[2]) {
+  constexpr int kLineBytes = kLine<BFloat16> * sizeof(BFloat16), kSumsBytes = sizeof sums[0];
+  const int upper = std::min(rows, amx::kRows), lower = rows - upper;
+  const amx::Config config(upper, lower, kRun);
+  amx::load<0>(&sums[0][0], kSumsBytes), amx::load<1>(&sums[0][1], kSumsBytes);
+  if (lower) amx::load<2>(&sums[upper][0], kSumsBytes), amx::load<3>(&sums[upper][1], kSumsBytes);
+  BFloat16 padded[kRun * kLine<BFloat16>];
+  for (; words > 0; words -= kRun, x += rows * kRun, lines += std::size(padded), prefetch.advance(sizeof padded)) {
+    for (size_t at = 0; at < sizeof padded; at += 64) prefetch.fetch_far((const char*)lines + at);
+    if (words < kRun) [[unlikely]] {  // what follows the panel could be NaN, or not there
+      std::fill(std::copy_n(lines, words * kLine<BFloat16>, padded), std::end(padded), BFloat16{});
+      lines = padded;
+    }
+    amx::load<4>(x, amx::kRowBytes);
+    amx::load<6>(lines, kLineBytes), amx::add_pair_products<0, 4, 6>();
+    amx::load<7>(lines + kPanelWidth, kLineBytes), amx::add_pair_products<1, 4, 7>();
+    if (lower) amx::load<5>(x + upper * kRun, amx::kRowBytes), amx::add_pair_products<2, 5, 6>(), amx::add_pair_products<3, 5, 7>();
+  }
+  amx::store<0>(&sums[0][0], kSumsBytes), amx::store<1>(&sums[0][1], kSumsBytes);
+  if (lower) amx::store<2>(&sums[upper][0], kSumsBytes), amx::store<3>(&sums[upper][1], kSumsBytes);
+}
+#endif
 
-  int64_t tiles() const { return ceil_div(rows, kTileRows); }
-  int64_t tile_start(int64_t tile) const { return rows * tile / tiles(); }
-  uint32_t* tile_data(int64_t tile) const { return tiled + tile_start(tile) * round_up(words, kRun); }
+// Some rows and inputs of the activations, in tiles.
+struct Block {
+  int64_t first_row, rows, first_input, words;
+  const uint32_t* tiled;
 };
 
 // The run of a row's words that starts at word `first`.
@@ -93,16 +134,6 @@ void copy_run(const float* row, int64_t inputs, int64_t first, void* to) {
   }
 }
 
-// Rows that lie a power of two apart would evict each other from L1, hence the copy.
-template <class T>
-void copy_tile(Matrix x, const Block& block, int64_t tile) {
-  const int64_t start = block.tile_start(tile), rows = block.tile_start(tile + 1) - start;
-  uint32_t* to = block.tile_data(tile);
-  for (int64_t run = 0; run < block.words; run += kRun)
-    for (int64_t row = 0; row < rows; ++row, to += kRun)
-      copy_run<T>(x[block.first_row + start + row] + block.first_input, block.inputs, run, to);
-}
-
 template <class T>
 T* panel_start(const PackedWeight& weight, int64_t panel) {
   return (T*)weight.panels + panel * panel_depth(weight.inputs) * kPanelWidth;
@@ -111,11 +142,12 @@ T* panel_start(const PackedWeight& weight, int64_t panel) {
 template <class T>
 void multiply_panel(const Block& block, const PackedWeight& weight, int64_t panel, const void* next, Matrix out) {
   const T* lines = panel_start<T>(weight, panel) + block.first_input * kPanelWidth;
-  const int64_t column = panel * kPanelWidth, tiles = block.tiles();
+  const int64_t column = panel * kPanelWidth, tiles = ceil_div(block.rows, kTileRows<T>);
   for (int64_t tile = 0; tile < tiles; ++tile) {
     const Prefetch prefetch(lines, block.words * kLine<T> * sizeof(T), (const T*)next + block.first_input * kPanelWidth, tile, tiles);
-    const int64_t start = block.tile_start(tile), rows = block.tile_start(tile + 1) - start;
-    Vec sums[kTileRows][2];
+    const int64_t start = block.rows * tile / tiles, rows = block.rows * (tile + 1) / tiles - start;
+    const uint32_t* const x = block.tiled + start * round_up(block.words, kRun);
+    Vec sums[kTileRows<T>][2];
     const auto for_each_sum = [&](const auto& body) {
       for (int64_t row = 0; row < rows; ++row)
         for (int half = 0; half < 2; ++half) {
@@ -127,9 +159,8 @@ void multiply_panel(const Block& block, const PackedWeight& weight, int64_t pane
       __builtin_prefetch(partial, 1);
       sum = block.first_input && at < weight.outputs ? load_upto(partial, weight.outputs - at) : Vec{};
     });
-    with_constant<kTileRows>(rows, [&]<int Rows>() {
-      multiply_tile<T, Rows>(block.tile_data(tile), lines, block.words, prefetch, sums);
-    });
+    if constexpr (kUsesAmx<T>) multiply_in_tiles(x, rows, lines, block.words, prefetch, sums);
+    else with_constant<kTileRows<T>>(rows, [&]<int Rows>() { multiply_tile<T, Rows>(x, lines, block.words, prefetch, sums); });
     for_each_sum([&](Vec& sum, float* result, int64_t at) {
       store_upto(result, weight.outputs - at, sum);
     });
@@ -138,21 +169,24 @@ void multiply_panel(const Block& block, const PackedWeight& weight, int64_t pane
 
 template <class T>
 void multiply(Matrix x, const PackedWeight& weight, Matrix out) {
-  constexpr int64_t kCapacity = kBlockRows * kBlockInputs;
-  thread_local std::vector<BitVec> tiled(kCapacity / kLanes);
-  const int64_t blocks = ceil_div(x.rows, kBlockRows);
-  for (int64_t i = 0; i < blocks; ++i) {
-    const int64_t first_row = x.rows * i / blocks, rows = x.rows * (i + 1) / blocks - first_row;
-    const int64_t max_inputs = kCapacity / rows / kBlockInputs * kBlockInputs * kWordInputs<T>;
-    for (int64_t first = 0; first < x.columns; first += max_inputs) {
-      const int64_t inputs = std::min(max_inputs, x.columns - first);
-      const Block block{first_row, rows, first, inputs, ceil_div(inputs, kWordInputs<T>), (uint32_t*)tiled.data()};
-      parallel_for(block.tiles(), [&](int64_t tile) { copy_tile<T>(x, block, tile); });
-      for_each_panel(weight.outputs, inputs * kPanelWidth * sizeof(T), [&](int64_t panel) {
-        multiply_panel<T>(block, weight, panel, panel_start<T>(weight, panel + 1), out);
+  for_each_wave(x.rows, weight.outputs, kTileRows<T>, kBlockRows<T>, [&](const Wave& wave) {
+    const int64_t max_inputs = kBlockRows<T> / wave.max_block_rows() * kBlockWords * kWordInputs<T>;
+    for (int64_t first_input = 0; first_input < x.columns; first_input += max_inputs) {
+      const int64_t inputs = std::min(max_inputs, x.columns - first_input);
+      const int64_t words = ceil_div(inputs, kWordInputs<T>), runs = ceil_div(words, kRun);
+      // Rows that lie a power of two apart would evict each other from L1, hence the copy.
+      auto* const tiled = (uint32_t*)room_for_rows(wave.rows() * runs * kRun * sizeof(uint32_t));
+      const auto tiles_from = [&](int64_t row) { return tiled + (row - wave.first_row()) * runs * kRun; };
+      wave.for_each_tile(runs, kRun * kWordInputs<T>, [&](int64_t start, int64_t rows, int64_t first, int64_t last) {
+        uint32_t* to = tiles_from(start) + first * rows * kRun;
+        for (int64_t run = first; run < last; ++run)
+          for (int64_t row = 0; row < rows; ++row, to += kRun) copy_run<T>(x[start + row] + first_input, inputs, run * kRun, to);
+      });
+      wave.for_each_panel(inputs * kPanelWidth * sizeof(T), [&](int64_t start, int64_t rows, int64_t panel) {
+        multiply_panel<T>({start, rows, first_input, words, tiles_from(start)}, weight, panel, panel_start<T>(weight, panel + 1), out);
       });
     }
-  }
+  });
 }
 
 template <class T>
@@ -163,7 +197,7 @@ struct FloatProduct : Product {
   explicit FloatProduct(const PackedWeight& source) : weight(source), words(ceil_div(source.inputs, kWordInputs<T>)) {
     panels = (const std::byte*)weight.panels, outputs = weight.outputs, inputs = weight.inputs;
     panel_bytes = panel_depth(inputs) * kPanelWidth * sizeof(T);
-    tile_rows = kTileRows, pieces = ceil_div(words, kRun), piece_bytes = kRun * sizeof(uint32_t);
+    tile_rows = kTileRows<T>, pieces = ceil_div(words, kRun), piece_bytes = kRun * sizeof(uint32_t);
   }
 
   void round(const float* row, std::byte* to, int64_t stride) const override {
@@ -173,11 +207,13 @@ struct FloatProduct : Product {
   bool rounds_like(const Product& other) const override { return dynamic_cast<const FloatProduct*>(&other); }
 
   void multiply(const std::byte* tiles, int64_t panel, const void* next, Matrix out) const override {
-    multiply_panel<T>({0, out.rows, 0, inputs, words, (uint32_t*)tiles}, weight, panel, next, out);
+    multiply_panel<T>({0, out.rows, 0, words, (const uint32_t*)tiles}, weight, panel, next, out);
   }
 };
 
 }  // namespace
+
+const bool kPacksPairs = kHasPairProducts;
 
 void linear(Matrix x, const PackedWeight& weight, Matrix out) {
   with_float_type(weight.element, [&]<class T>() { multiply<T>(x, weight, out); });

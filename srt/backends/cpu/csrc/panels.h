@@ -1,4 +1,4 @@
-// How both matrix products stream their weights.
+// How both matrix products share out their work, and stream their weights.
 #pragma once
 
 #include "kernels.h"
@@ -9,13 +9,64 @@ namespace alula {
 // A task reads about 64 kB of weights.
 inline int64_t panels_per_task(int64_t bytes_read) { return std::max<int64_t>(1, (64 << 10) / bytes_read); }
 
-// Runs body(panel) for every panel.
+constexpr int kTasksPerThread = 4;  // so that the last to end is not waited for long
+
+// A product's rows are cut into *blocks* that stay in L2, and those into tiles, both of nearly equal
+// heights. A *wave* is the blocks that are rounded together and then multiplied together: one, unless
+// its panels alone would be too few tasks.
+struct Wave {
+  int64_t all_rows, all_blocks, first_block, blocks, tile_rows, panels;
+
+  int64_t block_start(int64_t block) const { return all_rows * (first_block + block) / all_blocks; }
+  int64_t first_row() const { return block_start(0); }
+  int64_t rows() const { return block_start(blocks) - first_row(); }
+  int64_t max_block_rows() const { return ceil_div(all_rows, all_blocks); }
+
+  // Runs body(first row, rows, first, last) for shares of each tile's spans, which have so many inputs.
+  template <class Body>
+  void for_each_tile(int64_t spans, int64_t span_inputs, const Body& body) const {
+    const int64_t max_tiles = ceil_div(max_block_rows(), tile_rows), inputs = rows() * spans * span_inputs;
+    const int64_t task_inputs = std::clamp<int64_t>(inputs / (kTasksPerThread * num_threads()), 2 << 10, 8 << 10);
+    const int64_t shares = std::max<int64_t>(1, inputs / (blocks * max_tiles * task_inputs));
+    parallel_for(blocks * max_tiles * shares, [&](int64_t task) {
+      const int64_t block = task / shares / max_tiles, tile = task / shares % max_tiles, share = task % shares;
+      const int64_t start = block_start(block), rows = block_start(block + 1) - start, tiles = ceil_div(rows, tile_rows);
+      const int64_t first = rows * tile / tiles;
+      if (tile < tiles) body(start + first, rows * (tile + 1) / tiles - first, spans * share / shares, spans * (share + 1) / shares);
+    });
+  }
+
+  // Runs body(first row, rows, panel) for each block and panel.
+  template <class Body>
+  void for_each_panel(int64_t bytes_read, const Body& body) const {
+    const int64_t count = blocks * panels;
+    const int64_t per_task = std::clamp<int64_t>(count / (kTasksPerThread * num_threads()), 1, panels_per_task(bytes_read));
+    parallel_for(ceil_div(count, per_task), [&](int64_t task) {
+      for (int64_t i = task * per_task; i < std::min(count, (task + 1) * per_task); ++i) {
+        const int64_t block = i / panels, start = block_start(block);
+        body(start, block_start(block + 1) - start, i % panels);
+      }
+    });
+  }
+};
+
 template <class Body>
-void for_each_panel(int64_t outputs, int64_t bytes_read, const Body& body) {
-  const int64_t panels = ceil_div(outputs, kPanelWidth), per_task = panels_per_task(bytes_read);
-  parallel_for(ceil_div(panels, per_task), [&](int64_t task) {
-    for (int64_t panel = task * per_task; panel < std::min(panels, (task + 1) * per_task); ++panel) body(panel);
-  });
+void for_each_wave(int64_t rows, int64_t outputs, int64_t tile_rows, int64_t block_rows, const Body& body) {
+  const int64_t panels = ceil_div(outputs, kPanelWidth);
+  // Each block reads the weights again, so smaller ones are only for threads that would have nothing to do.
+  const int64_t blocks = std::max(ceil_div(rows, block_rows), std::min(ceil_div(rows, tile_rows), num_threads() / panels));
+  const int64_t waves = std::max<int64_t>(blocks / ceil_div(kTasksPerThread * num_threads(), panels), blocks > 0);
+  for (int64_t i = 0; i < waves; ++i) {
+    const int64_t first = blocks * i / waves;
+    body(Wave{rows, blocks, first, blocks * (i + 1) / waves - first, tile_rows, panels});
+  }
+}
+
+// For a wave's rounded rows. It is the calling thread's, and lasts until its next call.
+inline std::byte* room_for_rows(int64_t bytes) {
+  thread_local std::vector<Vec> memory;
+  memory.resize(std::max<size_t>(memory.size(), ceil_div(bytes, sizeof(Vec))));
+  return (std::byte*)memory.data();
 }
 
 // Keeps memory busy while a tile of rows works through a panel. A lone tile fetches just ahead of
@@ -24,26 +75,35 @@ void for_each_panel(int64_t outputs, int64_t bytes_read, const Body& body) {
 class Prefetch {
  public:
   Prefetch(const void* start, int64_t bytes_read, const void* next_panel, int64_t tile, int64_t tiles)
-      : next_((tiles == 1 ? uintptr_t(start) + kAhead : uintptr_t(next_panel) + bytes_read * tile / tiles) << kFraction),
-        pace_((1 << kFraction) / tiles) {
+      : lead_(tiles == 1 ? kAhead : uintptr_t(next_panel) - uintptr_t(start) + bytes_read * tile / tiles),
+        lag_(((tiles - 1) << kFraction) / tiles) {
     // Fetching just ahead does not get over a gap, such as that between two experts.
     if (tiles == 1 && uintptr_t(next_panel) != uintptr_t(start) + bytes_read) prefetch_bytes(next_panel, kAhead);
   }
 
-  // Call for each run of `Bytes` that is read at `now`.
+  // Into L2 alone.
+  __attribute__((always_inline)) void fetch_far(const void* now) const { __builtin_prefetch((const char*)(uintptr_t(now) + lead_), 0, 2); }
+
+  // Call for each 64 bytes that are read at `now`,
+  __attribute__((always_inline)) void fetch(const void* now) const {
+    fetch_far(now), __builtin_prefetch((const char*)now + kAhead / 4, 0, 3);
+  }
+
+  // and this after each few hundred.
+  void advance(uint64_t bytes) { lead_ -= bytes * lag_ >> kFraction; }
+
+  // Both, and moves `now` on.
   template <int Bytes>
-  void fetch(const void* now) {
-    for (int line = 0; line < Bytes; line += 64) {
-      __builtin_prefetch((const char*)(next_ >> kFraction) + line, 0, 2);  // into L2
-      __builtin_prefetch((const char*)now + kAhead / 4 + line, 0, 3);      // and on into L1
-    }
-    next_ += pace_ * Bytes;
+  __attribute__((always_inline)) void pass(const uint8_t*& now) {
+    for (int line = 0; line < Bytes; line += 64) fetch(now + line);
+    now += Bytes, advance(Bytes);
   }
 
  private:
   static constexpr int64_t kAhead = 4096;
   static constexpr int kFraction = 6;  // fixed-point bits
-  uint64_t next_, pace_;
+  uint64_t lead_;                      // from what is read to what is fetched
+  uint64_t lag_;                       // what the lead loses for each byte read
 };
 
 }  // namespace alula

@@ -1,4 +1,5 @@
-// The thin vector type that every kernel is written over. Only this file knows instruction sets.
+// The thin vector type that every kernel is written over. It depends on the vectors' width
+// alone, and dot_products.h has what differs between the instruction sets of one width.
 #pragma once
 
 #include <algorithm>
@@ -125,6 +126,8 @@ inline Vec load(const Float16* from) {
   return _mm512_maskz_cvtph_ps(0xffff, load_as<__m256i>(from));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(load_as<__m128i>(from));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(load_as<float16x4_t>(from));
 #else
   const BitVec half = widen(from), shifted = (half & 0x7fff) << 13;
   const auto finite = (BitVec)((Vec)shifted * 0x1p112f);  // moves the exponent's bias
@@ -156,6 +159,8 @@ inline Vec load(const int8_t* from) {
   const auto wide = (IntVec)_mm512_maskz_cvtepi8_epi32(0xffff, load_as<__m128i>(from));
 #elif defined(__AVX2__)
   const auto wide = (IntVec)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from));
+#elif defined(__aarch64__)
+  const IntVec wide = vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(load_as<uint32_t>(from)))));
 #else
   using SignedBytes = int8_t __attribute__((vector_size(kLanes)));
   const auto wide = __builtin_convertvector(load_as<SignedBytes>(from), IntVec);
@@ -184,14 +189,14 @@ inline void store_bytes(void* to, BitVec bits) {
 // A lane as four bytes, or as two 16-bit halves.
 using ShortVec = int16_t __attribute__((vector_size(4 * kLanes)));
 
-inline IntVec add_halves(IntVec a, IntVec b) { return (IntVec)((ShortVec)a + (ShortVec)b); }
-
 // kLanes bytes, one to a lane.
 inline IntVec widen_bytes(const uint8_t* from) {
 #if defined(__AVX512F__)
   return (IntVec)_mm512_maskz_cvtepu8_epi32(0xffff, load_as<__m128i>(from));
 #elif defined(__AVX2__)
   return (IntVec)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from));
+#elif defined(__aarch64__)
+  return (IntVec)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)vdup_n_u32(load_as<uint32_t>(from)))));
 #else
   return IntVec{from[0], from[1], from[2], from[3]};
 #endif
@@ -234,71 +239,6 @@ inline IntVec look_up(const std::array<uint8_t, 16>& table, IntVec bytes) {
   return load_as<IntVec>(&entries);
 #endif
 }
-
-// The sum of each lane's halves.
-inline IntVec join_halves(IntVec x) {
-#if defined(__AVX512F__)
-  return (IntVec)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1));
-#elif defined(__AVX2__)
-  return (IntVec)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1));
-#else
-  return (x << 16 >> 16) + (x >> 16);
-#endif
-}
-
-// In each half, the dot product of its two bytes of `a` (0 to 128) and `b` (-127 to 127).
-inline IntVec pair_products(IntVec a, IntVec b) {
-#if defined(__AVX512F__)
-  return (IntVec)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
-#elif defined(__AVX2__)
-  return (IntVec)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
-#else
-  const auto x = (ShortVec)a, y = (ShortVec)b;
-  return (IntVec)((x & 0xff) * (y << 8 >> 8) + (x >> 8 & 0xff) * (y >> 8));
-#endif
-}
-
-// The same for signed bytes of `a`, whose signs x86 must move to `b`.
-inline IntVec signed_pair_products(IntVec a, IntVec b) {
-#if defined(__AVX512F__)
-  const auto flipped = _mm512_mask_sub_epi8((__m512i)b, _mm512_movepi8_mask((__m512i)a), __m512i{}, (__m512i)b);
-  return pair_products((IntVec)_mm512_abs_epi8((__m512i)a), (IntVec)flipped);
-#elif defined(__AVX2__)
-  return pair_products((IntVec)_mm256_abs_epi8((__m256i)a), (IntVec)_mm256_sign_epi8((__m256i)b, (__m256i)a));
-#else
-  const auto x = (ShortVec)a, y = (ShortVec)b;
-  return (IntVec)((x << 8 >> 8) * (y << 8 >> 8) + (x >> 8) * (y >> 8));
-#endif
-}
-
-// Adds to each lane the dot product of its four bytes. VNNI does it in one step, for `a` up to 255.
-#if defined(__AVX512VNNI__)
-constexpr bool kHasQuadProducts = true;
-inline IntVec add_quad_products(IntVec sum, IntVec a, IntVec b) {
-  return (IntVec)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
-}
-#else
-constexpr bool kHasQuadProducts = false;
-inline IntVec add_quad_products(IntVec sum, IntVec a, IntVec b) { return sum + join_halves(pair_products(a, b)); }
-#endif
-
-// Has both sums finished here. GCC would take all of a tile's products first, and spill them.
-inline void settle([[maybe_unused]] IntVec& a, [[maybe_unused]] IntVec& b) {
-#if defined(__AVX2__)
-  asm volatile("" : "+v"(a), "+v"(b));
-#endif
-}
-
-// Some CPUs multiply two bfloat16 pairs a lane in the time of one float.
-#if defined(__AVX512BF16__)
-constexpr bool kHasPairProducts = true;
-inline Vec round_to_pairs(Vec low, Vec high) { return (Vec)_mm512_cvtne2ps_pbh(high, low); }
-inline Vec add_pair_products(Vec sum, Vec a, Vec b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
-#else
-constexpr bool kHasPairProducts = false;
-Vec round_to_pairs(Vec low, Vec high);
-Vec add_pair_products(Vec sum, Vec a, Vec b);
-#endif
 
 // For the end of a row: at most `count` elements are touched, and missing lanes hold `fill`.
 inline Vec load_upto(const float* from, int64_t count, float fill = 0) {

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "bindings.h"
+#include "peaks.h"
 
 namespace alula {
 namespace {
@@ -92,10 +93,23 @@ BoundProduct mixed(const std::vector<BoundProduct>& runs) {
   return {product_of(std::move(products))};
 }
 
+// The rows that a tile takes: of bfloat16, of other floats, of 4 bits and of bytes.
+std::vector<int64_t> tile_heights() {
+  const auto floats = [](Element element) { return product_of(PackedWeight{nullptr, element, 1, 1})->tile_rows; };
+  const auto integers = [](Format format) { return product_of(QuantizedWeight{nullptr, format, 1, 1, 1, {}})->tile_rows; };
+  return {floats(Element::kBFloat16), floats(Element::kFloat32), integers({4, 32, false}), integers({kFastByteBits, 64, false})};
+}
+
 }  // namespace
 
 void bind_weights(nb::module_& module, nb::class_<Kernels>& kernels) {
   module.attr("FAST_BYTE_BITS") = kFastByteBits;
+  module.attr("PANEL_WIDTH") = kPanelWidth;
+  module.attr("PACKS_PAIRS") = kPacksPairs;
+  module.def("tile_heights", tile_heights);
+  module.def("read_memory", [](Array bytes) { read_memory(data_of<uint8_t>(bytes, {kAny}, "bytes"), bytes.size()); });
+  module.def("multiply_bytes", multiply_bytes);
+  module.def("multiply_bfloat16", multiply_bfloat16);
   module.def("panels_shape", panels_shape);
   module.def("quantized_shape", [](const Layout& layout, int64_t outputs, int64_t columns) {
     return quantized_shape(format_of(layout), outputs, columns);

@@ -20,13 +20,15 @@ struct PackedWeight {
 };
 
 // Byte codes that keep within 64 of their middle are multiplied faster without VNNI.
-constexpr int kFastByteBits = kHasQuadProducts ? 8 : 7;
+extern const int kFastByteBits;
+// Whether bfloat16 weights are packed, and their inputs rounded, in pairs.
+extern const bool kPacksPairs;
 
 enum class Levels { kEven, kIq4, kFp4, kFp8 };
 
 // A layout of srt/weights/layouts.py. codes.h says how a panel holds it.
 struct Format {
-  int bits;  // may also be kFastByteBits, which takes a byte
+  int bits;  // may also be 7, which takes a byte
   int64_t group_size;
   bool has_zeros;  // or minimums, if it is nested
   Levels levels = Levels::kEven;
@@ -85,7 +87,7 @@ struct QuantizedWeight {
 // A rounded row is a series of *pieces*. Rows are cut into as few tiles as can hold them, of nearly
 // equal heights, and a tile is laid out as [pieces, its rows].
 struct Product {
-  static constexpr int kPieceUnit = 16;  // divides `piece_bytes`
+  static constexpr int kPieceUnit = kLanes > 4 ? 16 : 8;  // divides `piece_bytes`
 
   const std::byte* panels;
   int64_t outputs, inputs, panel_bytes, tile_rows, pieces, piece_bytes;

@@ -9,7 +9,15 @@ from srt.weights import quantized
 from srt.weights.quantized import MixedMatrix, QuantizedMatrix
 from srt.weights.quantizers import SCHEMES, quantize
 from support.ci_register import register_cpu_ci, run_file
-from support.cpu_ops import PRODUCTS, assert_product, cpu_ops, every_dtype, every_isa, normal
+from support.cpu_ops import (
+    PRODUCTS,
+    assert_product,
+    cpu_ops,
+    every_dtype,
+    every_isa,
+    exact_inputs,
+    normal,
+)
 from support.low_bit import (
     FORMS,
     LAYOUTS,
@@ -23,16 +31,6 @@ register_cpu_ci(est_time=8, suite="base-a-test-cpu")
 
 pytestmark = every_isa
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
-
-
-def exact_inputs(rows, inputs, order=None):
-    """Inputs that int8 holds exactly, with their own scale in each 64 of a weight's columns."""
-    columns = inputs if order is None else len(order)
-    whole = (60 * normal(rows, columns)).round().clamp(-127, 127)
-    whole[:, ::32] = whole[:, 31::32] = 127
-    exponents = (2 * normal(rows, columns // 64 + 1, seed=2)).round()
-    x = whole * 2 ** exponents.repeat_interleave(64, 1)[:, :columns]
-    return x if order is None else x[:, order.argsort()[-inputs:]]
 
 
 def stored(ops, packed):
@@ -63,10 +61,10 @@ def test_a_shard_that_cuts_through_groups(isa, form):
 
 @every_form_and_layout
 def test_a_row_ignores_the_other_rows(isa, form):
-    ops, x = cpu_ops(isa), normal(8, 288)
+    ops, x = cpu_ops(isa), normal(16, 288)
     packed = ops.pack_weight(random_matrix(form, 40, 288)[0])
     together = ops.linear(x, packed)
-    for rows in range(1, 8):
+    for rows in range(1, 16):
         assert torch.equal(ops.linear(x[-rows:], packed), together[-rows:])
 
 
@@ -115,7 +113,7 @@ def test_int8_weights_are_within_half_a_step(isa, dtype):
     table[5] = 0
     errors = stored(ops, ops.pack_weight(table, "sym_int8")) - table.float()
     peaks = table.float().abs().unflatten(1, (-1, 64)).amax(-1).repeat_interleave(64, 1)
-    levels = 127 if isa in ("avx512_vnni", "avx512_bf16") else 63
+    levels = 63 if isa in ("avx512", "avx2", "portable") else 127
     assert (errors.abs() <= peaks / levels * 0.505).all()
 
 

@@ -28,7 +28,7 @@ def every_value(dtype):
 @every_dtype
 def test_linear(isa, dtype):
     ops = cpu_ops(isa, dtype)
-    rounds_inputs = isa == "avx512_bf16" and dtype == torch.bfloat16
+    rounds_inputs = isa in ("amx", "avx512_bf16") and dtype == torch.bfloat16
     for rows, inputs, outputs in PRODUCTS:
         x, weight = normal(rows, inputs), normal(outputs, inputs, seed=1)
         actual = ops.linear(x, ops.pack_weight(weight))
