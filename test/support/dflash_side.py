@@ -133,9 +133,12 @@ def train(target, folder, kind):
     parameters = [it for it in head.parameters() if it.requires_grad]
     optimizer = torch.optim.AdamW(parameters)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 8e-3, total_steps=STEPS)
+    recipe, _ = head.get_trainer_kwargs(
+        loss_fn="kl_div", loss_implementation="eager", max_anchors=ANCHORS
+    )
     for _ in range(STEPS):
         inputs = inputs_for(head, target, windows[torch.randint(len(windows), (TEXTS,))])
-        _, loss, _ = head(**inputs, max_anchors=ANCHORS)
+        _, loss, _ = head(**inputs, **recipe)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()

@@ -114,8 +114,8 @@ class DraftBuilder:
         runner = new_runner(self._model, num_slots, states, drafting, lender=lender)
         name = source.head_folder or source.model.name
         if isinstance(self._model, DFlashHead) and features:
-            new_drafter = partial(BlockDrafter, BlockModel(runner, features, running))
-            return Draft(name, runner, new_drafter, loader.quantization, None, source)
+            blocks = self._block_drafter_factory(BlockModel(runner, features, running))
+            return Draft(name, runner, blocks, loader.quantization, None, source)
         foreign = None
         if translation := self._translation:
             foreign = ForeignVocabulary(translation.target_ids, translation.first_ids())
@@ -137,6 +137,14 @@ class DraftBuilder:
             served,
             source,
         )
+
+    def _block_drafter_factory(self, model: BlockModel) -> Callable[[CostModel | None], Drafter]:
+        if (steps := self._args.speculative_num_steps or 0) > model.trained_steps:
+            logger.warning(
+                "The head was trained to draft %d tokens at once, and may guess worse with %d",
+                *(model.trained_steps, steps),
+            )
+        return partial(BlockDrafter, model)
 
     def _drafter_factory(
         self, model: DraftModel, has_features: bool

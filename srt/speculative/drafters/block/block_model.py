@@ -89,7 +89,9 @@ class BlockModel(BaseDraftModel[BlockInputs]):
         count, joined = len(jobs), joined or [HostTree.root()] * len(jobs)
         context, rows = self._claim(jobs, leave=1), self.block_rows(shape.steps)
         # A graph has room for all that the last blocks can have brought.
-        if len(context.slots) > count * (shape.steps + 1):
+        if len(context.slots) > (
+            count * (shape.steps + 1) if self.graphs.sizes else _CATCH_UP_ROWS
+        ):
             self._store(context)
             context = Context(*(it[:0] for it in context))
         size = DraftSize(

@@ -49,6 +49,24 @@ def test_every_16_bit_value_is_widened_exactly(isa, dtype):
     assert_identical(ops.embed(torch.arange(256), ops.pack_weight(table)), table.float())
 
 
+@pytest.mark.parametrize(("rows", "block", "group"), [(1, 1, 1), (12, 4, 16), (7, 5, 21)])
+def test_block_conv(isa, rows, block, group):
+    x, base, taps = normal(rows, 2 * group), normal(2, 3, 2 * group, seed=1), normal(rows, 12)
+    own = taps.double().view(rows, 2, 3, 2).repeat_interleave(group, 3)
+    for side in (0, 1):
+        expected = [
+            sum(
+                (base[side, k] + own[row, side, k]) * x[row - k] for k in range(row % block + 1)[:3]
+            )
+            for row in range(rows)
+        ]
+        for ops in (cpu_ops(isa), Ops(CPU, torch.float32)):
+            actual = ops.block_conv(x, base, taps, side, block)
+            torch.testing.assert_close(actual, torch.stack(expected).float())
+    with pytest.raises(ValueError, match="a column for each side, tap and group"):
+        cpu_ops(isa).block_conv(x, base, normal(rows, 11), 0, block)
+
+
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (3, 17), (70, 576), (5, 4099)])
 def test_small_ops(isa, rows, columns):
     ops, x, y = cpu_ops(isa), normal(rows, columns), normal(rows, columns, seed=1)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from srt.backends.reference import Ops
 from srt.errors import LaunchError
 from srt.models.config import load_model_config
 from srt.models.heads.folder import read_head_config
@@ -97,6 +98,17 @@ def test_a_tree_has_the_best_paths_by_summed_log_probabilities(tmp_path, target)
         assert block.paths == sorted(sums, key=sums.get, reverse=True)[:10]
         expected = torch.tensor([sums[path] for path in block.paths]).exp()
         assert block.probs == pytest.approx(expected.tolist(), rel=1e-3)
+
+
+def test_a_sampled_chain_is_what_the_target_would_draw_from_each_row(tmp_path, target):
+    server = WatchedBlocks(target, write_dflash(tmp_path / "head", target), shape=(4, 1, 5))
+    server.generate(request(PROMPTS[0], temperature=1.4))
+    ops, filters = Ops(torch.device("cpu"), torch.float32), torch.tensor([[1.4, VOCAB_SIZE, 1, 0]])
+    for block in server.blocks:
+        first = len(block.token_ids) - len(PROMPTS[0])
+        counters = torch.tensor([[3, first + depth] for depth in range(4)])
+        assert [*block.paths[-1]] == ops.sample(block.logits, filters, counters).tolist()
+    assert any([*it.paths[-1]] != it.logits.argmax(1).tolist() for it in server.blocks)
 
 
 def test_a_path_takes_its_steps_from_the_state_that_its_last_one_left():
