@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config
 KINDS = {"dflash": DFlashDraftModel, "dflash2": DFlash2DraftModel}
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
 SECOND = {"conv_kernel_size": 3, "conv_group_size": 8, "selector_rank": 32, "selector_top_k": 5}
-STEPS, TEXTS, LENGTH, ANCHORS = 900, 3, 64, 40
+STEPS, TEXTS, LENGTH, ANCHORS = 800, 3, 64, 40
 
 
 def new_head(kind, target, layers=None, kept=None, **own):

@@ -26,7 +26,7 @@ TREE, CHAIN, SMALL_TREE = tree_args(7, 8, 24), tree_args(7, 1, 8), tree_args(7, 
 
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
-    shape = {"num_hidden_layers": 3, "intermediate_size": 192, "head_dim": 16}
+    shape = {"num_hidden_layers": 3, "intermediate_size": 192, "num_attention_heads": 2}
     folder = write_model(tmp_path_factory.mktemp("trained") / "target", family="qwen3", **shape)
     token_ids = torch.tensor(tokenizer_of(str(folder)).encode(manual_texts()[0]).ids)
     torch.save(token_ids, folder.parent / "text.pt")
@@ -36,7 +36,8 @@ def target(tmp_path_factory):
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=STEPS)
     for _ in range(STEPS):
         ids = windows[torch.randint(len(windows), (BATCH,))]
-        F.cross_entropy(model(ids[:, :-1], use_cache=False).logits.mT, ids[:, 1:]).backward()
+        logits = model(ids[:, :-1], use_cache=False).logits
+        F.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten()).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
