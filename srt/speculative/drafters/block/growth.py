@@ -28,6 +28,10 @@ from srt.speculative.merge import merge
 from srt.speculative.origin import Origin
 from srt.speculative.tree import Tree, TreeArrays
 
+# Merging compares every pair of nodes, and most candidates are far too unlikely to matter. The
+# count does not follow the tree's size, which a graph pads.
+_MERGED_NODES = 96
+
 
 class Context(NamedTuple):
     """Tokens of any requests that the target has computed, and the draft has not."""
@@ -83,8 +87,7 @@ class BlockGrowth:
         token_ids, kinds = (pad(it.gather(1, paths.choices), (1, 0)) for it in by_choice)
         origins = torch.full_like(kinds, Origin.MODEL)
         indices = torch.stack([token_ids, paths.parents, paths.depths, origins])
-        # Merging compares every pair of nodes, and most candidates are far too unlikely to matter.
-        own = Tree(indices, paths.probs, size.steps).best(2 * size.nodes)
+        own = Tree(indices, paths.probs, size.steps).best(max(_MERGED_NODES, size.nodes))
         best = merge(own, Tree(*inputs.joined, size.joined_depth)).best(size.nodes)
         return [best.indices, best.probs, torch.stack([token_ids, paths.parents, kinds])]
 
