@@ -42,7 +42,8 @@ TREE += ("--speculative-num-draft-tokens", 14)
     ("kind", "dtype", "quantization", "tolerance"),
     [
         ("dflash", "float16", "unquant", 0.02),
-        ("dflash2", "float16", "unquant", 0.02),
+        ("dflash2", "float32", "unquant", 1e-3),
+        ("dflash2", "float16", "unquant", 0.1),  # its random convolutions magnify any rounding
         ("causal", "float16", "sym_int4", 0.1),
     ],
 )
@@ -55,7 +56,7 @@ def test_blocks_are_the_references(tmp_path, backend, kind, dtype, quantization,
     by_text = []
     for settings in (
         {"attention_backend": backend, "dtype": dtype},
-        {"attention_backend": "torch_native"},
+        {"attention_backend": "torch_native", "dtype": "float32"},
     ):
         settings["speculative_draft_model_quantization"] = quantization
         server = WatchedBlocks(target, head, **settings)
