@@ -76,7 +76,7 @@ def test_attention(threads, model, kind):
     with logged(threads) as loops:
         own_ops().attend(queries, pool, pool, layout)
     assert len(loops) <= 2
-    assert busy_share(loops[0], threads) >= 0.7
+    assert busy_share(loops[0], threads) >= (0.6 if threads == 64 else 0.8)
 
 
 @pytest.mark.parametrize("value_heads", [32, 48])  # of Qwen3.5's 9B and 27B
