@@ -19,6 +19,7 @@ namespace {
 constexpr int64_t kMaxBlockQueries = 96, kMinBlockQueries = 12;
 constexpr int64_t kTasksPerThread = 8;
 constexpr int64_t kReadQueries = 8;  // reading a key from memory takes as long as this many queries' products
+constexpr int64_t kUnsplitWork = 2 * kSegment * kReadQueries;  // less does not repay a second loop
 
 // Scores are in units of log 2. The peak of no scores is finite, so that two such can be merged.
 constexpr float kLog2E = std::numbers::log2e_v<float>, kNoPeak = std::numeric_limits<float>::lowest();
@@ -189,10 +190,11 @@ class TaskRunner {
     return between(call_.layout.branch(block_.first_row + row), {positions.first - start, positions.end - start});
   }
 
-  Lookahead keys_after(int64_t segment, int64_t work) const {
-    if (segment + 1 < task_.segments.end) return {keys_, trunk_in(block_, segment + 1), work};
-    if (!next_) return {};
-    return {HeadCache<T>(call_.cache, call_.cache.keys, next_->block->kv_head), trunk_in(*next_->block, next_->segments.first), work};
+  void look_past(int64_t segment, int64_t work, Lookahead& ahead) const {
+    if (segment + 1 < task_.segments.end) return ahead.start(keys_, trunk_in(block_, segment + 1), work);
+    if (!next_) return;
+    const HeadCache<T> keys(call_.cache, call_.cache.keys, next_->block->kv_head);
+    ahead.start(keys, trunk_in(*next_->block, next_->segments.first), work);
   }
 
   void attend_to(int64_t segment, Partials out) const {
@@ -203,7 +205,8 @@ class TaskRunner {
     const Indices reached = trunk_in(block_, segment);
     const int64_t work = product_work(count_, reached.size(), size_);
 
-    Lookahead ahead(values_, reached, work);
+    Lookahead ahead;
+    ahead.start(values_, reached, work);
     score(count_, queries_, keys_, reached, scores_, ahead);
     ahead.finish();
     for (int64_t row = 0; row < block_.rows; ++row) {
@@ -220,7 +223,7 @@ class TaskRunner {
 
     // A row must not touch other values even with a weight of zero, since one of them may be NaN.
     // So it takes those before and after the part of the trunk that all rows see by itself.
-    ahead = keys_after(segment, work);
+    look_past(segment, work, ahead);
     const auto gather_alone = [&](int64_t row, Range positions) {
       if (!positions.size()) return;
       const Lines weights = scores_at(row, positions.first);
@@ -262,7 +265,7 @@ std::vector<Block> cut_into_blocks(const Call& call, int64_t max_queries) {
   return blocks;
 }
 
-// Blocks are as high as leaves the threads enough segments, since each reads its keys anew.
+// Each block reads its keys anew, so they are made lower only if the threads have too few segments.
 std::vector<Block> choose_blocks(const Call& call, int64_t threads) {
   for (int64_t max_queries = kMaxBlockQueries;; max_queries /= 2) {
     std::vector<Block> blocks = cut_into_blocks(call, max_queries);
@@ -278,6 +281,32 @@ void add_tasks(const Call& call, const Block& block, Range segments, int64_t max
   const int64_t fork = fork_of(segments);
   add_tasks(call, block, {segments.first, fork}, max_work, tasks);
   add_tasks(call, block, {fork, segments.end}, max_work, tasks);
+}
+
+// Also tells each block which tasks are its own.
+std::vector<Task> choose_tasks(const Call& call, int64_t threads, std::vector<Block>& blocks) {
+  int64_t work = 0;
+  for (const Block& block : blocks) work += call.work(block, block.segments());
+  const int64_t max_work = threads == 1 ? work : std::max(work / (threads * kTasksPerThread), kUnsplitWork);
+  std::vector<Task> tasks;
+  for (Block& block : blocks) {
+    block.first_task = tasks.size();
+    add_tasks(call, block, block.segments(), max_work, tasks);
+    block.tasks = tasks.size() - block.first_task;
+  }
+  return tasks;
+}
+
+void make_room_for_parts(const Call& call, std::vector<Block>& blocks) {
+  const auto floats_of = [&](const Block& block) {
+    return block.tasks > 1 ? block.tasks * block.rows * call.group * call.partial_stride : 0;
+  };
+  size_t floats = 0;
+  for (const Block& block : blocks) floats += floats_of(block);
+  thread_local std::vector<Vec> memory;
+  memory.resize(std::max(memory.size(), floats / kLanes));
+  float* unused = (float*)memory.data();
+  for (Block& block : blocks) block.parts = std::exchange(unused, unused + floats_of(block));
 }
 
 // Merges one row's partials from the tasks that cover `segments`, the first of which is `part`. The
@@ -298,26 +327,12 @@ void attend(Matrix queries, const KvCache& cache, const TreeLayout& layout, cons
   check_indices(layout.branch_slots, cache.slots, "branch slot");
 
   const Call call{queries, cache, layout, sinks, out};
-  const int64_t threads = num_threads();
-  std::vector<Block> blocks = choose_blocks(call, threads);
-  int64_t max_work = 0, part_floats = 0;
-  for (const Block& block : blocks) max_work += call.work(block, block.segments());
-  if (threads > 1) max_work = std::max(max_work / (threads * kTasksPerThread), 2 * kSegment * kReadQueries);
-
-  std::vector<Task> tasks;
+  std::vector<Block> blocks = choose_blocks(call, num_threads());
+  const std::vector<Task> tasks = choose_tasks(call, num_threads(), blocks);
+  make_room_for_parts(call, blocks);
   std::vector<std::pair<const Block*, int64_t>> split_rows;
-  const auto floats_of = [&](const Block& block) { return block.tasks > 1 ? block.tasks * block.rows * call.group * call.partial_stride : 0; };
-  for (Block& block : blocks) {
-    block.first_task = tasks.size();
-    add_tasks(call, block, block.segments(), max_work, tasks);
-    block.tasks = tasks.size() - block.first_task;
-    part_floats += floats_of(block);
+  for (const Block& block : blocks)
     for (int64_t row = 0; block.tasks > 1 && row < block.rows; ++row) split_rows.emplace_back(&block, row);
-  }
-  thread_local std::vector<Vec> memory;
-  memory.resize(std::max<size_t>(memory.size(), part_floats / kLanes));
-  float* unused = (float*)memory.data();
-  for (Block& block : blocks) block.parts = std::exchange(unused, unused + floats_of(block));
 
   with_kv_type(cache, [&]<class T>() {
     const int64_t count = tasks.size();

@@ -76,7 +76,7 @@ template <int Rows, class Right>
   }
   for (int64_t k = 0; k < depth;) {
     const int64_t end = std::min(k + kRun, depth);
-    Stream stream = end - k < kRun ? ahead.none() : ahead.take<kRun * Right::kFetches>(kRun * kTileVectors * (Rows + Right::kWork));
+    Stream stream = ahead.take<kRun * Right::kFetches>((end - k) * kTileVectors * (Rows + Right::kWork));
     do {
       for (int i = 0; i < Right::kFetches; ++i) stream.fetch();
 #pragma GCC unroll 2
@@ -171,7 +171,9 @@ template <class T>
 void score(int64_t count, Queries queries, HeadCache<T> keys, Indices slots, Lines scores, Lookahead& ahead) {
   if (count > kFewQueries<T>) return score_many(count, queries, keys, slots, scores, ahead);
   if (count == 1) return score_few<1>(count, queries, keys, slots, scores, ahead);
-  with_constant<kFewQueries<T> / 2>(ceil_div(count, 2), [&]<int Pairs>() { score_few<2 * Pairs>(count, queries, keys, slots, scores, ahead); });
+  with_constant<kFewQueries<T> / 2>(ceil_div(count, 2), [&]<int Pairs>() {
+    score_few<2 * Pairs>(count, queries, keys, slots, scores, ahead);
+  });
 }
 
 // sums[query] += weights[query][j] * values[slots[j]], for each j in turn, in the order of `read_values`.
@@ -188,7 +190,7 @@ void gather(int64_t count, Lines weights, HeadCache<T> values, Indices slots, St
         multiply(count, weights.from(0, first), columns, depth, true, sums.from(0, start), ahead);
         continue;
       }
-      Stream stream = depth < kDepth ? ahead.none() : ahead.take<kDepth>(kDepth * kTileVectors * kWideningWork);
+      Stream stream = ahead.take<kDepth>(depth * kTileVectors * kWideningWork);
       for (size_t j = 0; j < depth; ++j) {
         stream.fetch();
 #pragma GCC unroll 2

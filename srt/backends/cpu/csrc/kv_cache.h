@@ -50,7 +50,7 @@ struct HeadCache {
       return data + slot * size;
   }
 
-  // With each entry starting at this element. In 8 bits, reads may leave its group only if it is the first of that.
+  // With each entry starting at this element. In 8 bits, if that is inside a group, reads must end with the group.
   HeadCache from(int64_t element) const {
     HeadCache rest = *this;
     rest.data += element;

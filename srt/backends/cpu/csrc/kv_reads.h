@@ -2,68 +2,76 @@
 // With few queries, the instructions spent here decide whether it keeps up with memory.
 #pragma once
 
+#include <vector>
+
 #include "kv_cache.h"
 
 namespace alula {
 
-// Bytes that a loop is to prefetch, a step at a time.
+// Cache lines that a loop is to prefetch, one a step.
 struct Stream {
-  uintptr_t next, stride;
+  const uintptr_t* next;
 
-  void fetch() { __builtin_prefetch((const void*)next, 0, 2), next += stride; }  // into L2
+  void fetch() { __builtin_prefetch((const void*)*next++, 0, 2); }  // into L2
 };
 
 // Fetches the keys or values that the next product will read, evenly over the work of this one. A
 // core stalls at a dozen open requests, so with bursts, memory and arithmetic would take turns.
 class Lookahead {
  public:
-  Lookahead() = default;
+  static constexpr int kMaxSteps = 64;
 
+  // Ends the streams that this thread has taken so far.
   template <class T>
-  Lookahead(HeadCache<T> cache, Indices slots, int64_t work)
-      : data_(uintptr_t(cache.data)), scales_(cache.scales), slot_bytes_(cache.size * sizeof(T)), slots_(slots),
-        pace_(ceil_div(slots.size() * slot_bytes_ << kFraction, std::max<int64_t>(work, 1))) {}
-
-  // The share of this much work, in `Fetches` steps. What does not lie in one piece is fetched here.
-  template <int Fetches>
-  Stream take(int64_t work) {
-    const uintptr_t stride = std::min<uintptr_t>(((work * pace_ / Fetches) >> kFraction) + 1, 64);
-    uintptr_t bytes = stride * Fetches;
-    while (next_ + bytes > end_) [[unlikely]] {
-      bytes -= end_ - next_;
-      if (!finish_piece()) return none();
+  void start(HeadCache<T> cache, Indices slots, int64_t work) {
+    const size_t bytes = cache.size * sizeof(T), scale_bytes = cache.size / kKvGroup * sizeof(Float16);
+    thread_local std::vector<uintptr_t> memory;
+    memory.resize(std::max(memory.size(), slots.size() * (bytes / kLine + scale_bytes / kLine + 4) + kMaxSteps));
+    uintptr_t* end = memory.data();
+    const auto add = [&](const void* pool, size_t size, int64_t slot, size_t count) {
+      const uintptr_t first = uintptr_t(pool) + slot * size, lines = (first % kLine + count * size + kLine - 1) / kLine;
+      for (size_t i = 0; i < lines; i += 4) {  // up to three too many, which are overwritten
+        const Addresses addresses = first + i * kLine + Addresses{0, kLine, 2 * kLine, 3 * kLine};
+        std::memcpy(end + i, &addresses, sizeof addresses);
+      }
+      end += lines;
+    };
+    // Slots whose ends are in a row are taken to be so throughout. A miss costs only time.
+    if (!slots.empty() && size_t(slots.back() - slots[0]) == slots.size() - 1) {
+      if (cache.scales) add(cache.scales, scale_bytes, slots[0], slots.size());
+      add(cache.data, bytes, slots[0], slots.size());
+    } else {
+      for (size_t i = 0; i < slots.size(); ++i) {
+        const bool has_scales_near_last = i && uint64_t(slots[i] - slots[i - 1]) * scale_bytes < kLine && i % 8;
+        if (cache.scales && !has_scales_near_last) add(cache.scales, scale_bytes, slots[i], 1);
+        add(cache.data, bytes, slots[i], 1);
+      }
     }
-    return {std::exchange(next_, next_ + bytes), bytes / Fetches + (bytes % Fetches > 0)};
+    std::fill_n(end, kMaxSteps, uintptr_t(end));
+    lines_ = memory.data(), at_ = 0, end_ = (end - lines_) << kFraction, pace_ = ceil_div(end_, std::max<int64_t>(work, 1));
   }
 
-  Stream none() const { return {uintptr_t(this), 0}; }
+  // For a loop that does this much work. If that is worth fewer lines than it has steps, the next
+  // stream repeats some.
+  template <int Steps>
+  Stream take(int64_t work) {
+    static_assert(Steps <= kMaxSteps);
+    const int64_t share = std::min(work * pace_, int64_t(Steps) << kFraction);
+    return {lines_ + (std::exchange(at_, std::min(at_ + share, end_)) >> kFraction)};
+  }
 
   void finish() {
-    while (finish_piece()) {}
+    for (Stream rest{lines_ + (at_ >> kFraction)}; rest.next < lines_ + (end_ >> kFraction);) rest.fetch();
+    at_ = end_;
   }
 
  private:
-  // Returns whether there is another. Only a piece's ends are checked, since a miss costs only time.
-  bool finish_piece() {
-    prefetch_bytes((const void*)(next_ & -64), end_ - (next_ & -64));
-    next_ = end_ = 0;
-    if (slots_.empty()) return false;
-    size_t count = slots_.size();
-    const auto are_in_a_row = [&](size_t n) { return n <= slots_.size() && size_t(slots_[n - 1] - slots_[0]) == n - 1; };
-    if (!are_in_a_row(count))
-      for (count = 1; are_in_a_row(2 * count);) count *= 2;
-    const size_t first = slots_[0] * slot_bytes_, bytes = count * slot_bytes_;
-    next_ = data_ + first, end_ = next_ + bytes, slots_ = slots_.subspan(count);
-    if (scales_) prefetch_bytes(scales_ + first / kKvGroup, bytes / kKvGroup * sizeof(Float16));
-    return true;
-  }
+  using Addresses = uintptr_t __attribute__((vector_size(4 * sizeof(uintptr_t))));
 
-  static constexpr int kFraction = 16;  // fixed-point bits
-  uintptr_t data_ = 0, next_ = 0, end_ = 0;
-  const Float16* scales_ = nullptr;
-  size_t slot_bytes_ = 0;
-  Indices slots_;  // after the piece at hand
-  uint64_t pace_ = 0;  // bytes for a unit of work
+  static constexpr size_t kLine = 64;
+  static constexpr int kFraction = 16;  // fixed-point bits of the numbers below
+  const uintptr_t* lines_;
+  int64_t at_, end_, pace_;  // the last is for a unit of work
 };
 
 // Has a value computed anew from here on. GCC would keep all that follows from it, and spill that.
