@@ -79,7 +79,8 @@ class TranslatedDrafter(Drafter):
         self.own.inspect(round, logits)
 
     def observe(self, round: Round, outcomes: Outcomes) -> None:
-        own_outcomes, settled = {}, []
+        own_outcomes: Outcomes = {}
+        settled = []
         for job, outcome in outcomes.items():
             if not ((shadow := self.shadows.get(job.request)) and shadow.job):
                 continue

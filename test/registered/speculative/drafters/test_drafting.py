@@ -14,6 +14,7 @@ from support.chi_square import SIGNIFICANCE, fit
 from support.ci_register import register_cpu_ci, run_file
 from support.in_process import InProcess, draft_args, tree_args
 from support.tiny_models import load_reference, write_blurred_copy, write_edited_copy, write_model
+from support.two_tokenizers import write_renumbered_copy
 
 register_cpu_ci(est_time=20, suite="base-a-test-cpu")
 
@@ -154,6 +155,13 @@ def test_vocabularies_may_differ_by_padding(model, tmp_path, padded_one):
     for answer in assert_plain_text(start(target, draft), target, *requests):
         assert (max(answer.token_ids) >= 258) == (padded_one == "target")
         assert answer.stats.accepted_drafts > 0
+
+
+def test_a_draft_with_other_ids_for_the_same_bytes_is_as_good(model, tmp_path):
+    draft = write_renumbered_copy(model, tmp_path / "draft")
+    engine = start(model, draft, (4, 1, 5), **EXACT_DRAFT)
+    [answer] = assert_plain_text(engine, model, greedy(PROMPT, 41))
+    assert answer.stats.accepted_drafts == 32
 
 
 def test_a_draft_goes_on_past_its_own_context(model, tmp_path, caplog):

@@ -33,7 +33,7 @@ from support.two_tokenizers import (
     write_renumbered_copy,
 )
 
-register_cpu_ci(est_time=25, suite="nightly-cpu", nightly=True)
+register_cpu_ci(est_time=45, suite="nightly-cpu", nightly=True)
 register_xpu_ci(est_time=90, suite="nightly-xpu-1-gpu", nightly=True)
 register_cuda_ci(est_time=90, suite="nightly-1-gpu", nightly=True)
 

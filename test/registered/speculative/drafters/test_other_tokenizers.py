@@ -14,7 +14,7 @@ from support.ci_register import register_cpu_ci, run_file
 from support.in_process import InProcess, draft_args, tree_args
 from support.two_tokenizers import CHATS, chat_ids, write_reciter
 
-register_cpu_ci(est_time=12, suite="base-a-test-cpu")
+register_cpu_ci(est_time=16, suite="nightly-cpu", nightly=True)
 
 KINDS = ("byte_level", "sentencepiece")
 ORDER = {"name": {"type": "string"}, "count": {"type": "integer"}, "note": {"type": "string"}}
