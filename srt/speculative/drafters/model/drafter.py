@@ -33,7 +33,7 @@ class ModelDrafter(BaseModelDrafter[DraftModel]):
         behind = keys - [self.model.first_missing(job, len(job.trunk)) for job in jobs]
         first, *further = draft(count * np.array([_USUAL_ROWS, *TOPKS]), keys.sum(), count)
         missed = (behind - _MAX_USUAL_ROWS).clip(min=0)
-        late = np.count_nonzero(missed)
+        late = int(np.count_nonzero(missed))
         # Only these requests' trials count for the acceptance model that decides for the batch.
         alike = [i for i in behind.argsort(kind="stable") if self._of(jobs[i]) is acceptance]
         sizes, options = np.arange(limits.shape.nodes), self._options(jobs, limits)
