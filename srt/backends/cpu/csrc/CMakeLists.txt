@@ -85,3 +85,6 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_newer_kernels(__ARM_FEATURE_MATMUL_INT8 "smmla v0.4s, v1.16b, v2.16b"
     arm_i8mm portable portable arm_i8mm)
 endif()
+
+# With sanitizers, its unrolled kernels would take minutes to compile.
+set_source_files_properties(attention.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Debug>:-Og>)
