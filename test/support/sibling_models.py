@@ -9,7 +9,8 @@ from transformers import PreTrainedTokenizerFast
 
 from support.tiny_models import CHAT_TEMPLATE, EOS, START, write_edited_copy, write_model
 
-LETTERS = [*string.ascii_lowercase, "Ċ"]  # the last is a newline
+# The last is a newline. The messages that a template is probed with have an underscore.
+LETTERS = [*string.ascii_lowercase.replace("j", "_"), "Ċ"]
 TARGET_PIECES = [EOS, START, *LETTERS, "ab", "cd", "cde", "xy"]
 SIBLING_PIECES = ["gh", "bk", "xy", "mn", "uv", "cd", *reversed(LETTERS), "<|bos|>", "<|stop|>"]
 SIBLING_TEMPLATE = (
