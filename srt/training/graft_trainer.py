@@ -159,7 +159,7 @@ class GraftTrainer(Trainer):
 
         # The tokens that are likely anywhere in the text stand in for the whole vocabulary.
         known = len(self._unembedding)
-        vocabulary = torch.arange(known, device=self.device) if exact else text.next_ids.unique()
+        vocabulary = torch.arange(known, device=self.device) if exact else text.likely_ids()
         vocabulary = vocabulary[vocabulary < known]
         columns = slice(None) if exact else vocabulary
         # A row inside a target's token has the features that chose that token, so it is no root.
@@ -178,7 +178,8 @@ class GraftTrainer(Trainer):
         logits = logits + parameters["hindsight.target"][steps] * target[at_root]
         logits = logits + parameters["hindsight.own"][steps] * own[at_root]
 
-        positions, labels = text.positions[rows], (text.next_ids[rows], text.next_probs[rows])
+        labels = text.label_ids(rows, logits, vocabulary, draws=not exact), text.next_probs[rows]
+        positions = text.positions[rows]
         depths = (positions - text.positions[roots]).clamp(max=self.depth - 1)
         drafted = DraftRows(positions, depths, logits, vocabulary, labels=labels)
         past = RootLogits(before, target, own, text.token_ids[own_rows + 1])

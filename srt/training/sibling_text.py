@@ -8,17 +8,28 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import accumulate
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
 from srt.tokenization.translation import Translation
 from srt.training.examples import Example
 from srt.training.starts import MAX_TOKENS
 from srt.training.trainer import Verdicts
 
 _CACHED_SPELLINGS = 1 << 16
+_RIVALS = 64  # of a row's likeliest tokens, which may take the place of a label
+_SETTLED, _NOT_LONGER = -1, -2
+
+
+class OpenLabels(NamedTuple):
+    """The text does not show what would have followed a token that the target did not take. After
+    its " con", the sibling is as right with " convey" as with " con"."""
+
+    target_ids: Tensor  # for each of `SiblingText.next_ids`: that token, or _SETTLED
+    starts: Tensor  # by the sibling's id: the first of the target's tokens for it, or _NOT_LONGER
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,7 @@ class SiblingText:
     is_whole: Tensor  # the row ends where that one does
     next_ids: Tensor  # as in Example, but an id may come twice
     next_probs: Tensor  # all zero in a row with nothing to learn
+    open_labels: OpenLabels | None = None
 
     @classmethod
     def unchanged(cls, example: Example) -> Self:
@@ -42,6 +54,32 @@ class SiblingText:
 
     def __len__(self) -> int:
         return len(self.token_ids)
+
+    def likely_ids(self) -> Tensor:
+        """All that can be a label, in order."""
+        token_ids = self.next_ids.flatten()
+        if self.open_labels:
+            is_longer = torch.isin(self.open_labels.starts, self.open_labels.target_ids)
+            token_ids = torch.cat([token_ids, is_longer.nonzero()[:, 0]])
+        return token_ids.unique()
+
+    @torch.no_grad()
+    def label_ids(self, rows: Tensor, logits: Tensor, vocabulary: Tensor, draws: bool) -> Tensor:
+        """Their `next_ids`. An open one becomes the sibling's own choice among the right ones: its
+        best, or with `draws` a sample, which gives the gradient for the sum of their probabilities.
+        """
+        labels = self.next_ids[rows]
+        if not self.open_labels:
+            return labels
+        best, columns = logits.topk(min(_RIVALS, len(vocabulary)))
+        rivals, scores = vocabulary[columns], best.float() / SCORE_TEMPERATURE
+        if draws:
+            scores -= torch.empty_like(scores).exponential_().log_()
+        target_ids = self.open_labels.target_ids[rows, :, None]
+        is_longer = self.open_labels.starts[rivals][:, None] == target_ids
+        is_right = is_longer | (rivals[:, None] == labels[:, :, None])  # [rows, labels, rivals]
+        choices = scores[:, None].where(is_right, -torch.inf).argmax(2)
+        return rivals.gather(1, choices).where(is_longer.any(2), labels)
 
     def roots(self, depth: int, offset: int) -> Tensor:
         """Cuts the text into chains of `depth` of the target's tokens. For each row, the first of
@@ -84,6 +122,7 @@ class Translator:
         self._translation, self._draft = translation, translation.draft
         self._shown = lru_cache(_CACHED_SPELLINGS)(self._show)
         self._first_id = lru_cache(_CACHED_SPELLINGS)(self._find_first_id)
+        self._starts = torch.tensor([*map(self._start_of, range(len(self._draft)))])
 
     def __call__(self, example: Example) -> SiblingText:
         target_ids, likeliest = example.token_ids.tolist(), example.next_ids.tolist()
@@ -110,16 +149,21 @@ class Translator:
             labels.append(own)
 
         tensor = partial(torch.tensor, device=example.token_ids.device)
-        next_ids, at = tensor(labels), tensor(positions)
+        next_ids, at, whole = tensor(labels), tensor(positions), tensor(is_whole)
+        candidates, taken = example.next_ids[at], example.token_ids.roll(-1)[at]
+        is_open = whole[:, None] & (next_ids >= 0)
+        is_open[:-1] &= (candidates != taken[:, None])[:-1]
         probs = example.next_probs[at] * (next_ids >= 0)
         probs, order = probs.sort(dim=1, descending=True, stable=True)
+        open_ids = candidates.where(is_open, _SETTLED).gather(1, order)
         return SiblingText(
             token_ids=tensor(token_ids[:MAX_TOKENS]),
             owners=tensor(owners[:MAX_TOKENS]),
             positions=at,
-            is_whole=tensor(is_whole),
+            is_whole=whole,
             next_ids=next_ids.gather(1, order).clamp(min=0),
             next_probs=probs,
+            open_labels=OpenLabels(open_ids, self._starts.to(at.device)),
         )
 
     def _going_on(self, begun: str, target_id: int) -> int:
@@ -128,6 +172,13 @@ class Translator:
         if len(spelling) <= len(begun) or not spelling.startswith(begun):
             return -1
         return self._first_id(spelling[len(begun) :])
+
+    def _start_of(self, token_id: int) -> int:
+        translation = self._translation
+        if translation.target_ids[token_id] >= 0:
+            return _NOT_LONGER
+        cut = translation.target.encode(translation.to_target(self._draft.spellings[token_id]))
+        return cut[0] if len(cut) > 1 else _NOT_LONGER
 
     def _show(self, target_id: int) -> str:
         return self._translation.to_draft(self._translation.target.spellings[target_id])

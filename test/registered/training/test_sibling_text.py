@@ -11,7 +11,7 @@ from srt.models.config import load_model_config
 from srt.models.heads.formats.graft import RECALL, GraftConfig
 from srt.sampling.params import SamplingParams
 from srt.speculative.drafters.model.draft_model import DraftModel
-from srt.speculative.drafters.model.sampler import DraftSampler
+from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE, DraftSampler
 from srt.training import trainer as trainer_module
 from srt.training.examples import Example
 from srt.training.graft_trainer import GraftTrainer
@@ -104,6 +104,43 @@ def test_a_row_learns_the_next_piece_of_each_token_that_can_still_come(translate
     ]
     assert text.owners.tolist() == [0, 1, 1, 2, 3, 5]
     assert text.is_whole.tolist() == [True, False, True, False, True, True]
+
+
+def test_a_token_that_was_not_taken_may_be_the_start_of_a_longer_one(translate):
+    """The sibling has "gh" and "mn". The text shows that its own "m" starts no "mn"."""
+    text = translate(made_up("f m q z", others="g k"))
+    vocabulary = text.likely_ids()
+    pieces = [SIBLING_PIECES[it] for it in vocabulary]
+    assert {"gh", "mn", "uv"} & set(pieces) == {"gh"}
+
+    def chosen(count, draws, **odds):
+        weights = torch.tensor([odds.get(it, 1.0) for it in SIBLING_PIECES])
+        logits = SCORE_TEMPERATURE * weights.log().expand(count, -1)
+        rows, everything = torch.zeros(count, dtype=int), torch.arange(len(SIBLING_PIECES))
+        found = text.label_ids(rows, logits, everything, draws).tolist()
+        return [" ".join(SIBLING_PIECES[it] for it in row) for row in found]
+
+    assert chosen(1, False, gh=2, mn=9) == ["m gh k"]
+    assert chosen(1, False, g=2, uv=9) == ["m g k"]
+    torch.manual_seed(0)
+    drawn = chosen(2000, True, gh=3)
+    assert set(drawn) == {"m g k", "m gh k"}
+    assert drawn.count("m gh k") == pytest.approx(1500, abs=80)
+
+
+def test_a_longer_token_is_scored_and_learned_as_right(target, sibling):
+    head = GraftConfig.untrained(*map(load_model_config, map(str, (target, sibling))))
+    example = computed(load_reference(target), ids("f q z r s t"), head.feature_layers)
+    example.next_ids[:], example.next_probs[:, 1:] = ids("g")[0], 0  # which the text never takes
+    trainer, longer = trainer_of(head, target, sibling, example), SIBLING_PIECES.index("gh")
+    parameters = trainer.start_from(head.untrained_tensors(trainer._config))
+    normed = 1e3 * trainer._unembedding[longer].expand(2 * len(example), -1)  # so it says "gh"
+    with patch.object(trainer, "_run", lambda *it: normed[: len(it[3])]):
+        score = trainer.agreement(parameters, [example])
+        [rows] = trainer.forward(parameters, example, exact=False)
+    assert score.hits.sum() == score.tokens.sum() > 0
+    assert longer in rows.vocabulary
+    assert trainer._logit_gradients(example, rows, torch.ones(len(rows.logits))).abs().max() < 1e-3
 
 
 def test_the_siblings_template_is_shown_and_not_learned(translate):
