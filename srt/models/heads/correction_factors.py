@@ -35,7 +35,7 @@ SMALL_MODEL_FACTORS = CorrectionFactors.of_differences(
 
 
 def max_corrected_requests(width: int) -> int:
-    """A larger batch goes without. A power of two, so that no batch is padded past it."""
+    """A larger batch goes without. A power of two, which is a size that has graphs."""
     return 1 << max(_MAX_LOGITS // width, 1).bit_length() - 1
 
 

@@ -104,7 +104,8 @@ class BlockModel(BaseDraftModel[BlockInputs]):
             is_calibrated=policy.probs is not None,
             focus=(),
         )
-        inputs, trunks = self._inputs(size, jobs, context, policy, joined)
+        padded = self._with_padding_requests(size)
+        inputs, trunks = self._inputs(padded, jobs, context, policy, joined)
         nodes, probs, candidates = self.graphs.run(size, inputs, trunks)
         self.passes.append(Pass(self.pass_rows(size), len(trunks), count))
         min_drafts = [max(shape.candidates, len(tree) - 1) for tree in joined]
@@ -156,7 +157,7 @@ class BlockModel(BaseDraftModel[BlockInputs]):
             Noise.of(jobs, size.steps) if size.is_sampled else None,
             TreeArrays.of(joined),
             # It starts from no correction, and a fixed tree learns nothing.
-            self._correction.prepare(jobs, size.nodes) if size.is_calibrated else None,
+            self._correction.prepare(jobs, size) if size.is_calibrated else None,
         )
         return inputs, trunks
 

@@ -105,5 +105,8 @@ class BaseDraftModel(ABC, Generic[Inputs]):
     @abstractmethod
     def _example(self, size: DraftSize) -> Example[Inputs]: ...
 
+    def _with_padding_requests(self, size: DraftSize) -> DraftSize:
+        return size._replace(requests=(self.graphs.find(size) or size).requests)
+
     def _new_graphs(self) -> RoundGraphs[DraftSize, Inputs]:
         return RoundGraphs("drafting", self._grow, self.device, self.runner.backend)

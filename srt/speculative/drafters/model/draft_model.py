@@ -147,7 +147,7 @@ class DraftModel(BaseDraftModel[DraftInputs]):
             is_calibrated=is_calibrated,
             focus=head.focus_for(texts, is_coarse=bool(self.graphs.sizes)) if head else (),
         )
-        inputs, trunks = self._inputs(size, spans, policy, joined)
+        inputs, trunks = self._inputs(self._with_padding_requests(size), spans, policy, joined)
         nodes, probs, candidates = self.graphs.run(size, inputs, trunks)
 
         drafts = candidates.shape[2] - 1
@@ -195,7 +195,7 @@ class DraftModel(BaseDraftModel[DraftInputs]):
                 if head.token_map is not self._correction.columns.token_map:
                     assert head.token_map is not None
                     self._correction.reset(MappedColumns(head.token_map, head.config.vocab_size))
-            correction = self._correction.prepare(jobs, size.nodes, factors)
+            correction = self._correction.prepare(jobs, size, factors)
         inputs = DraftInputs(
             roots,
             self._levels(jobs, size),

@@ -25,6 +25,7 @@ from srt.speculative.drafters.model.correction_fit import CorrectionFit
 from srt.speculative.drafters.model.correction_samples import ANY_TOKEN, SampleTable
 from srt.speculative.drafters.model.hindsight import Hindsight
 from srt.speculative.drafters.model.rejections import Expanded, Rejections
+from srt.speculative.drafters.model.sizes import DraftSize
 from srt.speculative.drafters.model.vocabulary import Columns
 from srt.speculative.verifier import Outcomes
 
@@ -67,15 +68,18 @@ class LogitCorrection:
         self.samples.expect((), 0)
 
     def prepare(
-        self, jobs: Sequence[Job], nodes: int, factors: CorrectionFactors | None = None
+        self, jobs: Sequence[Job], size: DraftSize, factors: CorrectionFactors | None = None
     ) -> CorrectionInputs | None:
-        """For trees of up to `nodes`. Without `factors`, it takes the fitted ones and learns."""
-        if len(jobs) > self._max_requests:
+        """Without `factors`, it takes the fitted ones and learns.
+
+        size: with any padding requests, since a graph for too many has no correction
+        """
+        if size.requests > self._max_requests:
             return None
         is_sample = factors is None and self.fit.wants_samples()
-        self.samples.expect(jobs if is_sample else (), nodes)
+        self.samples.expect(jobs if is_sample else (), size.nodes)
         flat = np.array(factors.flat() if factors else self.fit.factors, np.float32)
-        rows, rejected = self.hindsight.prepare(jobs), self.rejections.prepare(jobs, nodes)
+        rows, rejected = self.hindsight.prepare(jobs), self.rejections.prepare(jobs, size.nodes)
         return CorrectionInputs(flat, rows, rejected, is_sample)
 
     def begin(self, inputs: CorrectionInputs, own_logits: Tensor) -> "RoundCorrection":

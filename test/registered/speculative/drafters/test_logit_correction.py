@@ -9,11 +9,13 @@ import torch
 
 from srt.models.heads import correction_factors, draft_vocabulary
 from srt.models.heads.correction_factors import NO_FACTORS, SMALL_MODEL_FACTORS, CorrectionFactors
+from srt.speculative.drafters.model import drafter
 from srt.speculative.drafters.model.correction_fit import CorrectionEvidence, CorrectionFit, Samples
 from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
+from support.as_on_a_gpu import BACKEND, act_as_a_gpu
 from support.assistant_reference import ReferenceAssistant, write_assistant
 from support.ci_register import register_cpu_ci, run_file
-from support.in_process import draft_args
+from support.in_process import InProcess, draft_args, tree_args
 from support.mtp_reference import ReferenceHead, write_mtp_target
 from support.plain_eagle import PlainHead
 from support.tiny_models import GEMMA4, load_reference, write_blurred_copy, write_model
@@ -186,6 +188,22 @@ def test_a_batch_that_is_too_large_goes_without(tmp_path, monkeypatch):
     kept = model._correction.hindsight
     held = kept._last_logits.nbytes + kept._remembered.nbytes
     assert held <= correction_factors.correction_bytes(48, SMALL["vocab_size"]) < 2 * held
+
+
+def test_a_batch_goes_without_in_the_graph_of_one_that_is_too_large(tmp_path, monkeypatch):
+    act_as_a_gpu(monkeypatch)
+    monkeypatch.setattr(correction_factors, "_MAX_LOGITS", 2 * SMALL["vocab_size"])
+    sizes = drafter.fixed_sizes
+    monkeypatch.setattr(drafter, "fixed_sizes", lambda *it: sizes(*it)[-3:-2])
+    target, flags, _ = standalone(tmp_path)
+    flags |= tree_args(1, 2, 3) | {"attention_backend": BACKEND, "dtype": "float32"}
+    server = InProcess(target, max_total_tokens=256, max_running_requests=3, **flags)
+    [(size, graph)] = server.worker.step_runner.speculation.drafters[0].model.graphs._graphs.items()
+    assert size.requests == 3
+    with patch.object(graph.inputs, "load", wraps=graph.inputs.load) as load:
+        server.generate(*map(request, PROMPTS))
+    assert load.called
+    assert not server.worker.step_runner.faults.is_off
 
 
 def test_a_fixed_tree_learns_nothing_and_a_planned_one_does(tmp_path):
