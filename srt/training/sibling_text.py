@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import accumulate
 from typing import NamedTuple, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -22,6 +23,8 @@ from srt.training.trainer import Verdicts
 _CACHED_SPELLINGS = 1 << 16
 _RIVALS = 64  # of a row's likeliest tokens, which may take the place of a label
 _SETTLED, _NOT_LONGER = -1, -2
+_BLOCK = 128  # tokens, a few milliseconds
+_START_BLOCKS: WeakKeyDictionary[Translation, list[Tensor]] = WeakKeyDictionary()
 
 
 class OpenLabels(NamedTuple):
@@ -122,7 +125,7 @@ class Translator:
         self._translation, self._draft = translation, translation.draft
         self._shown = lru_cache(_CACHED_SPELLINGS)(self._show)
         self._first_id = lru_cache(_CACHED_SPELLINGS)(self._find_first_id)
-        self._starts = torch.tensor([*map(self._start_of, range(len(self._draft)))])
+        self._starts = _starts(translation)
 
     def __call__(self, example: Example) -> SiblingText:
         target_ids, likeliest = example.token_ids.tolist(), example.next_ids.tolist()
@@ -173,16 +176,26 @@ class Translator:
             return -1
         return self._first_id(spelling[len(begun) :])
 
-    def _start_of(self, token_id: int) -> int:
-        translation = self._translation
-        if translation.target_ids[token_id] >= 0:
-            return _NOT_LONGER
-        cut = translation.target.encode(translation.to_target(self._draft.spellings[token_id]))
-        return cut[0] if len(cut) > 1 else _NOT_LONGER
-
     def _show(self, target_id: int) -> str:
         return self._translation.to_draft(self._translation.target.spellings[target_id])
 
     def _find_first_id(self, spelling: str) -> int:
         known = self._draft.ids
         return known[spelling] if spelling in known else self._draft.encode(spelling)[0]
+
+
+def _starts(translation: Translation) -> Tensor:
+    """As in OpenLabels. It takes a second or more, so a request has to be able to cut in, at a
+    tensor operation. The next call then goes on from there."""
+    blocks, size = _START_BLOCKS.setdefault(translation, []), len(translation.draft)
+    for first in range(_BLOCK * len(blocks), size, _BLOCK):
+        token_ids = range(first, min(first + _BLOCK, size))
+        blocks.append(torch.tensor([_start_of(translation, it) for it in token_ids]))
+    return torch.cat(blocks)
+
+
+def _start_of(translation: Translation, token_id: int) -> int:
+    if translation.target_ids[token_id] >= 0:
+        return _NOT_LONGER
+    cut = translation.target.encode(translation.to_target(translation.draft.spellings[token_id]))
+    return cut[0] if len(cut) > 1 else _NOT_LONGER

@@ -12,9 +12,11 @@ from srt.models.heads.formats.graft import RECALL, GraftConfig
 from srt.sampling.params import SamplingParams
 from srt.speculative.drafters.model.draft_model import DraftModel
 from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE, DraftSampler
+from srt.training import sibling_text
 from srt.training import trainer as trainer_module
 from srt.training.examples import Example
 from srt.training.graft_trainer import GraftTrainer
+from srt.training.interruption import Interruptible
 from srt.training.sibling_text import Translator
 from srt.training.siblings import translation_for
 from srt.training.trainer import Verdicts
@@ -141,6 +143,20 @@ def test_a_longer_token_is_scored_and_learned_as_right(target, sibling):
     assert score.hits.sum() == score.tokens.sum() > 0
     assert longer in rows.vocabulary
     assert trainer._logit_gradients(example, rows, torch.ones(len(rows.logits))).abs().max() < 1e-3
+
+
+def test_a_request_cuts_in_on_the_search_for_longer_tokens_and_short_gaps_add_up(
+    target, sibling, translate, monkeypatch
+):
+    monkeypatch.setattr(sibling_text, "_BLOCK", 4)
+    translation, made = load_translation(*map(load_model_config, map(str, (target, sibling)))), []
+    with patch.object(sibling_text, "_start_of", wraps=sibling_text._start_of) as find:
+        for _ in SIBLING_PIECES:
+            find.reset_mock()
+            with Interruptible(lambda: find.call_count > 4):
+                made.append(Translator(translation))
+            assert find.call_count <= 8
+    assert torch.equal(made[0]._starts, translate._starts)
 
 
 def test_the_siblings_template_is_shown_and_not_learned(translate):
