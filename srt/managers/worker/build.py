@@ -53,6 +53,7 @@ class Built:
     states: StatePool  # of the target or the draft, whichever has recurrent layers
     features: FeatureStore | None
     draft: Draft | None
+    step_limit: StepSize | None  # where a step has no rows set aside for trees
 
 
 @dataclass
@@ -81,6 +82,7 @@ class WorkerBuilder:
     context_length: int
     ranks: Ranks = ALONE
     headway: Headway = field(default_factory=Headway)
+    sized_as_plain: bool = False  # trees then take only what a step and the pools leave over
 
     def build(
         self,
@@ -103,9 +105,10 @@ class WorkerBuilder:
         runner, states = self.headway.pooled or self._pooled(model, draft, width, floor)
         features = FeatureStore(self.device, ops, runner.num_slots, width) if width else None
         attached = builder.attach(runner, states, features, self._runner) if builder else None
-        speculation = speculation_factory(self.args, runner, attached)
+        limit = self._step_limit(target, states)
+        speculation = speculation_factory(self.args, runner, attached, limit)
         step_runner = StepRunner(runner, speculation, [features] if features else [])
-        return Built(step_runner, states, features, attached)
+        return Built(step_runner, states, features, attached, limit)
 
     def checked(
         self, backend_name: str, target: ModelConfig, draft: DraftSource | None
@@ -136,6 +139,15 @@ class WorkerBuilder:
     def _is_split(self) -> bool:
         return self.ranks.shard.size > 1
 
+    @property
+    def _plain_args(self) -> ServerArgs:
+        return msgspec.structs.replace(self.args, speculative_algorithm=None)
+
+    def _step_limit(self, target: ModelConfig, states: StatePool) -> StepSize | None:
+        if not (self.sized_as_plain and self.device.is_gpu):
+            return None
+        return StepSize.largest(self._plain_args, target, self.device.prefill_chunk, states)
+
     def _load(self, target: ModelConfig, shard: Shard) -> Decoder:
         quantization = target_precision(self.args, target)
         # Conversion runs passes, and PyTorch's products round otherwise.
@@ -151,8 +163,7 @@ class WorkerBuilder:
 
     def _measured_floor(self, target: ModelConfig, planned: Floor) -> Floor:
         """Now is when plain decoding would size its pool, and the plan may have been cautious."""
-        args = msgspec.structs.replace(self.args, speculative_algorithm=None)
-        own = self.ranks.shard.config(target)
+        args, own = self._plain_args, self.ranks.shard.config(target)
         sizes = slot_sizes(own, None, 0, self.backend.ops.kv_dtype)
         plain = PoolSizer(args, self.device, ALONE, [own], sizes, self._positions).pools()
         return planned._replace(tokens=min(plain.num_slots, self.context_length))
@@ -160,7 +171,8 @@ class WorkerBuilder:
     def _pooled(
         self, model: Decoder, draft: DraftSource | None, feature_width: int, floor: Floor | None
     ) -> tuple[ModelRunner, StatePool]:
-        args, ops, headway = self.args, self.backend.ops, self.headway
+        args = self._plain_args if self.sized_as_plain else self.args
+        ops, headway = self.backend.ops, self.headway
         own, small = self.ranks.shard.config(model.config), draft.model if draft else None
         features, draft_slots = (
             feature_width * ops.dtype.itemsize,
@@ -195,7 +207,7 @@ class WorkerBuilder:
 
     def _measure_step(self, model: Decoder, sizer: PoolSizer) -> tuple[StepSize, int]:
         """Runs the largest pass, on all ranks at once and before there are pools."""
-        args, device, ranks, ops = self.args, self.device, self.ranks, self.backend.ops
+        args, device, ranks, ops = sizer.args, self.device, self.ranks, self.backend.ops
         own, sizes = sizer.models[0], sizer.sizes
         device.release_memory()
         states = sizer.states()  # with no headroom, so no fewer than there will be
@@ -241,6 +253,8 @@ class WorkerBuilder:
             if not pieces:
                 pad = self.device.pads_graphs
                 max_rows = GRAPH_ROWS if pad else 1 + MAX_DRAFTS
+                if limit := self._step_limit(model.config, states):
+                    max_rows = min(max_rows, limit.graph_rows)
                 policy = GraphPolicy(max_requests, max_rows, max_graphs=64, pad=pad)
                 runner.enable_graphs(policy, self.context_length)
             elif self.device.pads_graphs:  # a tape cannot be cut at the collectives

@@ -43,6 +43,7 @@ class DraftChooser:
 
     def __init__(self, config: WorkerConfig, memory: Memory, rank: int = 0) -> None:
         self.plan = self._given = MemoryPlan(config, memory, rank)
+        self.config = config  # with the choice in place of `auto`
         self.floor: Floor | None = None  # for the pool that is then measured
         self._choice: Choice | None = None
         self._hub = Unasked(self._admit)
@@ -50,9 +51,10 @@ class DraftChooser:
             self._settle(config.choice or self._next(None))
 
     @property
-    def config(self) -> WorkerConfig:
-        """With the choice in place of `auto`."""
-        return self.plan.config
+    def sized_as_plain(self) -> bool:
+        """So that n-grams alone cost no context. A tree that the user gave has its own rows."""
+        has_tree = self.config.args.speculative_num_draft_tokens is not None
+        return self._choice is not None and self._choice.draft is None and not has_tree
 
     @property
     def can_fall_back(self) -> bool:
@@ -75,11 +77,12 @@ class DraftChooser:
         while True:
             self._choice, self.floor = choice, None
             config, draft = self._given.config, choice.draft
-            resolved = msgspec.structs.replace(
+            self.config = msgspec.structs.replace(
                 config, args=choice.resolve(config.args), draft=draft
             )
-            self.plan = replace(self._given, config=resolved)
-            if not self.can_fall_back:
+            own = replace(self._given, config=self.config)
+            self.plan = self._plain if self.sized_as_plain else own
+            if not (draft and self.can_fall_back):
                 return
             try:
                 return self._keep_context()
@@ -90,9 +93,7 @@ class DraftChooser:
         for share in self._floor.kv_shares:
             plan = self.plan.with_share(share)
             if plan.holds(MIN_TOKENS) and plan.tokens >= self._floor.tokens:
-                # N-grams often take no memory, and then the pool is plain's whatever is measured.
-                is_free = not plan.config.draft and self.plan.tokens == self._plain.tokens
-                self.plan, self.floor = plan, None if is_free else self._floor
+                self.plan, self.floor = plan, self._floor
                 return
         raise LaunchError(self._floor.fault(plan.tokens))
 

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from dataclasses import replace
 
 from srt.managers.messages import WorkerConfig
 from srt.managers.worker.build import Built, WorkerBuilder
@@ -18,7 +19,8 @@ def build_with_fall_backs(
     headway, target = builder.headway, chooser.config.target
     while True:
         try:
-            built = build(builder, chooser.config, chooser.floor)
+            sized = replace(builder, sized_as_plain=chooser.sized_as_plain)
+            built = build(sized, chooser.config, chooser.floor)
         except Exception as error:
             if headway.is_stuck or not chooser.can_fall_back:
                 raise

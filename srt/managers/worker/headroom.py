@@ -15,6 +15,7 @@ from srt.backends.layout import PADDING_SLOT
 from srt.backends.reference import Ops
 from srt.layers.experts import Experts
 from srt.layers.layer import Layer
+from srt.managers.worker.requests import Job
 from srt.model_executor.batch import Segment, StateUse, build_batch
 from srt.model_executor.device import Device
 from srt.model_executor.state_pool import StatePool
@@ -28,6 +29,7 @@ from srt.weights.spec import stacks
 _EXPERT_ROWS = 24  # about where a product is bound by arithmetic, and no longer by memory
 _SCORED_ROWS = 256  # the most prompt tokens that get logprobs in a step
 GRAPH_ROWS = 256  # of the largest graph
+_MIN_GRAPH_ROWS = 16  # reserved for it, so that a lone request's n-grams have graphs too
 _GRAPH_SCRATCH = 128 << 20  # for the kernels' split sums, and the trunks of a whole batch
 
 
@@ -73,6 +75,16 @@ class StepSize:
         """The rows that get logits. A step with trees and logprobs at their most is split."""
         return min(max(self.tree_rows, _SCORED_ROWS), self.rows)
 
+    @property
+    def graph_rows(self) -> int:
+        return min(max(self.tree_rows, _MIN_GRAPH_ROWS), GRAPH_ROWS)
+
+    def room_for_drafts(self, jobs: Sequence[Job]) -> int:
+        """The rows that these jobs leave over. Each draft also gets logits."""
+        rows = sum(len(job.token_slots) for job in jobs)
+        outputs = sum(len(job.scored_ids) + job.reaches_root for job in jobs)
+        return max(min(self.rows - rows, self.outputs - outputs), 0)
+
     def step_bytes(self, model: ModelConfig, itemsize: int, feature_width: int) -> int:
         """The logits are copied once."""
         row = _row_bytes(model, itemsize) + 2 * feature_width * itemsize
@@ -92,7 +104,7 @@ class StepSize:
         if any(it.window for it in target.attentions):  # see `WindowTable.translate`
             longest = args.context_length or target.max_positions
             scratch += ENTRY_BYTES * args.max_running_requests * longest
-        return min(self.tree_rows, GRAPH_ROWS) * row + scratch
+        return self.graph_rows * row + scratch
 
 
 def measure_step(

@@ -10,6 +10,7 @@ import torch
 
 from srt.args.server_args import ServerArgs
 from srt.managers.worker.draft_builder import Draft
+from srt.managers.worker.headroom import StepSize
 from srt.model_executor.runner import ModelRunner
 from srt.models.weight_cache.entry import source_stamp
 from srt.speculative.adaptive_tree import AdaptiveTree
@@ -38,9 +39,9 @@ _PLANNED_FIELDS = (
 
 
 def speculation_factory(
-    args: ServerArgs, target: ModelRunner, draft: Draft | None
+    args: ServerArgs, target: ModelRunner, draft: Draft | None, limit: StepSize | None
 ) -> Callable[[], Speculation]:
-    """With no speculation it runs no pass, which only rank 0 may."""
+    """With no speculation it runs no pass, which only rank 0 may. No pass is above `limit`."""
     device, clock = target.device, perf_counter
     if (algorithm := args.speculative_algorithm) is None:
         return lambda: NoSpeculation(device)
@@ -67,7 +68,8 @@ def speculation_factory(
     )
     cache = None if nodes else _planner_cache(args, target, draft)
     # Timed afresh even so, or a launch on a busy machine would mislead all later ones.
-    measured = measure(target), measure(draft.runner) if draft else None
+    own = measure(target, limit.outputs) if limit else measure(target)
+    measured = own, measure(draft.runner) if draft else None
 
     def new_speculation() -> Speculation:
         costs = CostModel(*measured)

@@ -30,7 +30,7 @@ from srt.managers.messages import (
 from srt.managers.worker.build import Built, WorkerBuilder
 from srt.managers.worker.draft_chooser import DraftChooser, Floor
 from srt.managers.worker.fall_backs import build_with_fall_backs
-from srt.managers.worker.headroom import prefill_chunk
+from srt.managers.worker.headroom import StepSize, prefill_chunk
 from srt.managers.worker.memory_plan import Memory
 from srt.managers.worker.recovery import run_within_memory
 from srt.managers.worker.requests import Job, Request
@@ -88,7 +88,7 @@ class Worker:
         else:
             built = build(builder, config, None)
         self.step_runner, self.features = built.step_runner, built.features
-        self._states = built.states
+        self._states, self._step_limit = built.states, built.step_limit
         self.target = self.step_runner.target
         self._max_drafted_length = args.speculative_max_model_len or context_length
         self._requests: dict[int, Request] = {}
@@ -169,7 +169,7 @@ class Worker:
         progress, times = dict(self._refused), StepTimes()
         if jobs:
             _share_grammar_time(jobs)
-            _fit_drafts(jobs, self._states)
+            _fit_drafts(jobs, self._states, self._step_limit)
             outcomes, drafting, verifying = run_within_memory(runner, jobs, plan.waiting)
             for work, job in zip(assigned, jobs, strict=True):
                 progress[work.request_id] = self._commit(work, job, outcomes.get(job))
@@ -297,14 +297,16 @@ def _share_grammar_time(jobs: Iterable[Job]) -> None:
         constraint.begin_round(budget)
 
 
-def _fit_drafts(jobs: Sequence[Job], states: StatePool) -> None:
+def _fit_drafts(jobs: Sequence[Job], states: StatePool, limit: StepSize | None) -> None:
     """Recurrent layers keep each draft's inputs, and a hybrid draft needs two states a request."""
-    if not states.num_states:
+    rooms = [states.max_drafts] if states.num_states else []
+    rooms += [limit.room_for_drafts(jobs)] if limit else []
+    if not rooms:
         return
-    wanting = [job for job in jobs if job.can_draft]
-    count = min(len(wanting), states.max_requests)
+    wanting, room = [job for job in jobs if job.can_draft], min(rooms)
+    count = min(len(wanting), states.max_requests or len(wanting))
     for index, job in enumerate(wanting):
-        del job.spare_slots[states.max_drafts // count if index < count else 0 :]
+        del job.spare_slots[room // count if index < count else 0 :]
 
 
 def _failure(request_id: int, job: Job, outcome: Outcome) -> Progress | None:

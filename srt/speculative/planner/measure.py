@@ -20,16 +20,17 @@ _NO_LONGER_FREE, _MIN_SKIPPED_ROWS = 1.6, 12  # a pass's time over one row's, an
 _ENOUGH_SECONDS = 0.02  # of repeated timings of one pass
 
 
-def measure(runner: ModelRunner) -> Measurement:
+def measure(runner: ModelRunner, max_rows: int = MAX_MEASURED_ROWS) -> Measurement:
     """Skips ahead once rows are no longer free, which keeps a slow machine's launch short."""
     config, timed = runner.config, dict[int, float]()
     knots = knot_rows(runner.ops.tile_heights, bool(config.mixtures))
-    for rows in knots[: knots.index(MAX_MEASURED_ROWS) + 1]:
+    fitting = [it for it in knots if it <= min(max_rows, MAX_MEASURED_ROWS)]
+    for rows in fitting:
         timed[rows] = _time_pass(runner, rows)
         if timed[rows] > _NO_LONGER_FREE * timed[1] and rows >= _MIN_SKIPPED_ROWS:
             break
-    if rows < _MIN_MEASURED_ROWS:
-        rows = _MIN_MEASURED_ROWS
+    if rows < (enough := min(_MIN_MEASURED_ROWS, fitting[-1])):
+        rows = enough
         timed[rows] = _time_pass(runner, rows)
     # Noise only ever adds time, and fewer rows never cost more.
     floors = list(accumulate(reversed(timed.values()), min))[::-1]

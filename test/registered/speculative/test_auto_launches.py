@@ -11,18 +11,23 @@ import torch
 from srt.args.server_args import ServerArgs
 from srt.errors import LaunchError
 from srt.managers.messages import WorkerConfig
+from srt.managers.worker import speculation_builder, worker
 from srt.managers.worker.draft_chooser import DraftChooser
 from srt.managers.worker.memory_plan import Memory
+from srt.managers.worker.step import StepRunner
 from srt.managers.worker.worker import Worker
 from srt.model_executor.device import Cpu
 from srt.models.config import load_model_config
+from srt.sampling.params import SamplingParams
+from srt.speculative.speculation import FixedTree
 from support.auto_models import train_head, write_target_and_hub
 from support.ci_register import register_cpu_ci, run_file
+from support.in_process import InProcess
 from support.mock_hub import running_hub
 from support.published_models import write_published
 from support.server import LAUNCH_SERVER, running_server, starting_server
 from support.small_card import SmallCard
-from support.tiny_models import QWEN35, edit_tensors, write_model
+from support.tiny_models import GPT_OSS, QWEN35, edit_tensors, write_model
 from support.tiny_pins import sitecustomize
 
 register_cpu_ci(est_time=180, suite="nightly-cpu", nightly=True)
@@ -148,7 +153,40 @@ def test_no_card_is_too_small_for_auto_that_holds_plain_decoding(files, tmp_path
             auto = launch("auto", size)
             assert auto.num_slots >= min(plain.num_slots, plain.context_length)
             algorithms.add(auto.resolved_args["speculative_algorithm"])
-    assert {None, "EAGLE"} <= algorithms
+    assert {"NGRAM", "EAGLE"} <= algorithms
+
+
+@pytest.mark.parametrize("family", [{}, QWEN35, GPT_OSS], ids=["dense", "hybrid", "sliding"])
+def test_ngrams_run_in_plain_decodings_memory(family, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(torch.cpu, "get_device_name", lambda: "a small card", raising=False)
+    settings = {"head_dim": 64, "max_position_embeddings": 512, "mtp_num_hidden_layers": 0}
+    model = write_model(tmp_path, **family | settings)
+    limits = {"max_running_requests": 8, "chunked_prefill_size": 64, "disable_cuda_graph": True}
+    greedy = SamplingParams(temperature=0, max_new_tokens=8, stop_token_ids=())
+    requests = [([2 + it, 3, 4] * 10, greedy) for it in range(8)]
+    # The planner may find that no draft pays, and this takes all that there is room for.
+    monkeypatch.setattr(speculation_builder, "AdaptiveTree", lambda *given: FixedTree(*given[:5]))
+    run_round, rows = StepRunner.run_round, []
+
+    def counted(runner, jobs, waiting):
+        rows.append(sum(len(job.token_slots) + len(job.spare_slots) for job in jobs))
+        return run_round(runner, jobs, waiting)
+
+    def serve(algorithm):
+        monkeypatch.setattr(worker, "open_device", lambda _: card)
+        with (card := SmallCard(6 << 20)).allocator:
+            engine = InProcess(model, dtype="float32", speculative_algorithm=algorithm, **limits)
+            return engine.worker.info, [it.token_ids for it in engine.generate(*requests)]
+
+    plain, expected = serve(None)
+    monkeypatch.setattr(StepRunner, "run_round", counted)
+    auto, answers = serve("auto")
+    assert auto.resolved_args["speculative_algorithm"] == "NGRAM"
+    assert auto.num_slots == plain.num_slots < 8 * plain.context_length
+    assert (auto.num_states, auto.num_window_slots) == (plain.num_states, plain.num_window_slots)
+    assert answers == expected
+    assert 8 < rows[-1] <= max(rows) <= 64 + 8
+    assert "out of memory" not in caplog.text
 
 
 @pytest.mark.parametrize(("layers", "algorithm"), [(4, "NGRAM"), (12, "EAGLE")])
@@ -163,7 +201,10 @@ def test_a_cpus_draft_may_take_half_of_the_machines_share(tmp_path, monkeypatch,
     monkeypatch.setattr(Cpu, "free_memory", lambda _: 1 << 19)
 
     def launch(algorithm):
-        args = ServerArgs(model_path=target.name, speculative_algorithm=algorithm, device="cpu")
+        few = {"max_running_requests": 2}  # or the logit correction takes a third of the memory
+        args = ServerArgs(
+            model_path=target.name, speculative_algorithm=algorithm, device="cpu", **few
+        )
         config = WorkerConfig(args, target, None)
         return Worker(config, chooser=DraftChooser(config, roomy)).info
 
