@@ -14,7 +14,7 @@ from huggingface_hub import errors
 
 from srt.errors import LaunchError
 from srt.weights.download_log import bar_class
-from srt.weights.pinned import UNASKED
+from srt.weights.pinned import UNASKED, pinned_copy
 
 logger = logging.getLogger(__name__)
 # We ask for no file to get a repository's list, and name a missing one ourselves.
@@ -45,6 +45,9 @@ def download(name: str, revision: str | None, optional: Sequence[str], required:
             cached = snapshot(ignore_patterns="*", local_files_only=True)
         if cached and not _lacking(name, cached, optional, required):
             return cached
+        copy = pinned_copy(name) if revision is None else None
+        if copy and not _lacking(name, copy, optional, required):
+            return copy
         logger.info("Downloading %s", name)
         folder = snapshot(allow_patterns=[*optional])
         if (listing := _listing(name, folder)) is None:  # the client has fallen back on the cache

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from threading import Thread
 from time import monotonic
@@ -73,15 +74,15 @@ class Unasked:
                 return folder
             flag = f" --revision {revision}" if revision else ""
             raise LaunchError(f"It is used once `hf download {name}{flag}` has fetched it.")
-        for wanted in (pin.commit, revision):
-            if (folder := _cached(name, wanted)) and all((folder / it).exists() for it in _FILES):
-                return folder
+        if folder := pinned_copy(name) or _complete(name, revision):
+            return folder
         self._admit(pin)
         try:
             folder = self._download(pin)
         except Exception as error:  # from whichever HTTP library the hub uses, or from the disk
             cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-            raise LaunchError(f"Cannot download {name}: {cause}.") from error
+            cure = f"It is used once `hf download {name}` has fetched it."
+            raise LaunchError(f"Cannot download {name}: {cause}. {cure}") from error
         self.downloaded.append(pin)
         return folder
 
@@ -91,7 +92,7 @@ class Unasked:
         _check_disk(pin)
         download = _Download(pin)
         while not wait([download.folder], timeout=0.1).done:
-            if monotonic() > download.deadline:
+            if download.gives_up():
                 self._silence = f"the hub was silent for {download.patience:g} s"
                 raise TimeoutError(self._silence)
         return download.folder.result()
@@ -108,39 +109,89 @@ class _Download:
         import huggingface_hub  # slow to import
 
         self._pin, self._hub = pin, huggingface_hub.HfApi(token=False)
-        self._url = huggingface_hub.hf_hub_url(pin.name, _FILES[0], revision=pin.commit)
+        self._url = partial(huggingface_hub.hf_hub_url, pin.name, _FILES[0])
+        cache = Path(huggingface_hub.constants.HF_HUB_CACHE)
+        self._blobs = cache / f"models--{pin.name.replace('/', '--')}" / "blobs"
+        self._written, self._is_abandoned = self._last_write(), False
         self.folder: Future[Path] = Future()
         self._allow(_ANSWER_SECONDS)
         Thread(target=self._run, name="download", daemon=True).start()
 
+    def gives_up(self) -> bool:
+        """Another server may be fetching the same file, while this one waits for its lock."""
+        if monotonic() > self._deadline:
+            before, self._written = self._written, self._last_write()
+            self._is_abandoned = self._written == before
+            self._allow(self.patience)
+        return self._is_abandoned
+
+    def _last_write(self) -> int:
+        with suppress(OSError):
+            return max(it.stat().st_mtime_ns for it in [self._blobs, *self._blobs.iterdir()])
+        return 0
+
     def _allow(self, seconds: float) -> None:
-        self.patience, self.deadline = seconds, monotonic() + seconds
+        self.patience, self._deadline = seconds, monotonic() + seconds
 
     def _run(self) -> None:
         try:
-            self._hub.get_hf_file_metadata(url=self._url, timeout=_STALL_SECONDS)  # never retried
+            revision = self._revision()
+            self._note_progress()
             logger.info("Downloading %s, to draft with", self._pin)
-            paths = [self._fetch(file) for file in _FILES]
-            self.folder.set_result(paths[0].parent)
+            folders = {self._fetch(file, revision).parent for file in _FILES}
+            for folder in folders:
+                self._check_commit(folder.name)
+            self.folder.set_result(folders.pop())
         except Exception as error:
             self.folder.set_exception(error)
 
-    def _fetch(self, file: str) -> Path:
+    def _revision(self) -> str:
+        """Some mirrors serve only the main branch. These requests are never retried."""
+        from huggingface_hub.errors import HfHubHTTPError
+
+        ask = partial(self._hub.get_hf_file_metadata, timeout=_STALL_SECONDS)
+        with suppress(HfHubHTTPError):
+            ask(url=self._url(revision=self._pin.commit))
+            return self._pin.commit
+        self._note_progress()
+        self._check_commit(ask(url=self._url(revision="main")).commit_hash)
+        return "main"
+
+    def _check_commit(self, commit: str | None) -> None:
+        if commit != self._pin.commit:
+            raise LookupError(f"the hub does not serve its commit {self._pin.commit[:7]}")
+
+    def _note_progress(self) -> None:
+        if self._is_abandoned:  # or it would go on behind a server that has no use for it
+            raise TimeoutError
+        self._allow(_STALL_SECONDS)
+
+    def _fetch(self, file: str, revision: str) -> Path:
         from tqdm.auto import tqdm
 
         from srt.weights.download_log import bar_class
 
-        allow, pin = self._allow, self._pin
+        note_progress, pin = self._note_progress, self._pin
         base: Any = bar_class(pin.name) or tqdm
 
         class WatchedBar(base):
             def update(self, n: float | None = 1) -> None:
-                allow(_STALL_SECONDS)
+                note_progress()
                 super().update(n)
 
-        allow(_STALL_SECONDS)
-        options: dict[str, Any] = {"revision": pin.commit, "tqdm_class": WatchedBar}
+        note_progress()
+        options: dict[str, Any] = {"revision": revision, "tqdm_class": WatchedBar}
         return Path(self._hub.hf_hub_download(pin.name, file, **options))
+
+
+def pinned_copy(name: str) -> Path | None:
+    """Fetched by its commit, it is under no branch's name in the cache."""
+    return _complete(name, pin.commit) if (pin := PINS.get(name)) else None
+
+
+def _complete(name: str, revision: str | None) -> Path | None:
+    folder = _cached(name, revision)
+    return folder if folder and all((folder / it).exists() for it in _FILES) else None
 
 
 def _cached(name: str, revision: str | None) -> Path | None:

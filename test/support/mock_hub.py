@@ -15,6 +15,7 @@ class MockHub(HTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.root, self.url = root, f"http://127.0.0.1:{self.server_port}"
         self.asked = []
+        self.revisions = ["main", COMMIT]
         self.tokens = []  # those that were sent
 
     def unplug(self):
@@ -59,7 +60,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(401, error="RepoNotFound")
         if name == "gated" and action == "resolve":
             return self.reply(401, error="GatedRepo")
-        if revision not in ("main", COMMIT):
+        if revision not in self.server.revisions:
             return self.reply(404, error="RevisionNotFound")
         paths = (it for it in repository.rglob("*") if it.is_file())
         files = {str(it.relative_to(repository)): it.read_bytes() for it in paths}

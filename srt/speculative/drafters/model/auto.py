@@ -15,7 +15,12 @@ from srt.errors import LaunchError
 from srt.models.config import ModelConfig
 from srt.models.heads.catalog import SHIPPED_HEADS, stock_heads, trained_head
 from srt.models.small_models import MIN_WEIGHT_RATIO, small_models
-from srt.speculative.drafters.model.source import DraftSource, find_draft, learned_folder
+from srt.speculative.drafters.model.source import (
+    DraftSource,
+    find_draft,
+    has_tokenizer,
+    learned_folder,
+)
 from srt.weights.pinned import Pin, Unasked
 
 logger = logging.getLogger(__name__)
@@ -62,10 +67,8 @@ class Choice(msgspec.Struct, frozen=True):
         parts = [f"Auto chose {chosen}{'' if self.draft else reason}."]
         parts += [f"Passed over {it}" for it in self.passed_over]
         parts += [f"Downloaded {' and '.join(self.downloaded) or 'nothing'}."]
-        other = (
-            f"{OFF} turns speculation off" if algorithm else "with a name would speculate anyway"
-        )
-        return f"{' '.join(parts)} --speculative-algorithm {other}."
+        parts += [f"--speculative-algorithm {OFF} turns speculation off."] if algorithm else []
+        return " ".join(parts)
 
 
 class _NotCached(BaseException):
@@ -97,6 +100,8 @@ def next_choice(
             continue
         last = replace(last, place=place, option=option) if last else Choice(place, option)
         try:
+            if option.algorithm == "STANDALONE" and not has_tokenizer(target):
+                raise LaunchError("The model has no tokenizer.json to compare with the draft's.")
             with hub.in_force():
                 draft = find_draft(last.resolve(args), target) if option.algorithm else None
         except Exception as error:  # a damaged file can raise anything
@@ -143,7 +148,7 @@ def _options(args: ServerArgs, target: ModelConfig) -> Iterator[Option]:
         return
     cheap = "" if small else f", and no small model has under 1/{MIN_WEIGHT_RATIO} of its weights"
     yield Option("NGRAM", None, "n-grams", f" alone, since {no_head}{cheap}")
-    yield Option(None, None, "plain decoding", "")
+    yield Option(None, None, "plain decoding", "")  # only a fault leads here
 
 
 def _given_flags(args: ServerArgs) -> list[str]:

@@ -139,12 +139,16 @@ def same_tokenizer(target: ModelConfig, draft: ModelConfig) -> bool:
     return all(ours[token_id] == theirs[token_id] for token_id in ours.keys() & theirs.keys())
 
 
+def has_tokenizer(model: ModelConfig) -> bool:
+    return Path(model.folder, "tokenizer.json").exists()
+
+
 def _vocabulary(model: ModelConfig) -> dict[int, str] | None:
     from tokenizers import Tokenizer
 
-    path = Path(model.folder) / "tokenizer.json"
-    if not path.exists():
+    if not has_tokenizer(model):
         return None
+    path = Path(model.folder) / "tokenizer.json"
     try:
         vocabulary = Tokenizer.from_file(str(path)).get_vocab()
     except Exception as error:  # the tokenizers library raises nothing narrower

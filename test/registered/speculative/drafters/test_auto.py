@@ -2,10 +2,13 @@
 
 import json
 import logging
+import os
 import shlex
 import shutil
 import socket
+from itertools import count
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from huggingface_hub import constants
@@ -22,6 +25,7 @@ from srt.models.heads import catalog
 from srt.models.small_models import small_models
 from srt.speculative.drafters.model.auto import cached_choice
 from srt.weights import pinned
+from srt.weights.hub import fetch_head
 from support.auto_models import train_head, write_target_and_hub
 from support.ci_register import register_cpu_ci, run_file
 from support.mock_hub import COMMIT, cache_by_hand, running_hub
@@ -126,6 +130,48 @@ def test_a_pinned_model_is_fetched_once_with_no_token_and_no_pickle(choose, hub)
     assert not hub.asked
 
 
+def test_a_draft_that_auto_fetched_can_be_named_with_no_hub(choose, hub):
+    folder = choose().plan.config.draft.model.folder
+    hub.asked.clear()
+    assert str(fetch_head("owner/small")) == load_model_config("owner/small").folder == folder
+    assert not hub.asked
+
+
+def test_a_cached_main_branch_needs_no_hub(choose, files, hub, tmp_path, monkeypatch):
+    monkeypatch.setitem(pinned.PINS, TINY.name, TINY._replace(commit="2" * 40))
+    cache_by_hand(small := files[1] / "small", tmp_path / "cache", os.listdir(small))
+    assert choose().plan.config.draft.model == load_model_config("owner/small")
+    assert not hub.asked
+
+
+@pytest.mark.parametrize(("commit", "draft"), [(COMMIT, "owner/small"), ("2" * 40, "NGRAM")])
+def test_a_mirror_of_main_serves_if_that_is_the_pin(choose, hub, monkeypatch, commit, draft):
+    monkeypatch.setitem(pinned.PINS, TINY.name, TINY._replace(commit=commit))
+    hub.revisions = ["main"]
+    assert choose().draft == draft
+    assert any("safetensors" in path for path in hub.asked) == (draft != "NGRAM")
+
+
+def test_a_download_waits_for_another_servers_and_stops_once_given_up(tmp_path, monkeypatch, hub):
+    monkeypatch.setattr(pinned, "Thread", Mock())
+    monkeypatch.setattr(pinned, "monotonic", count(step=100).__next__)
+    download = pinned._Download(TINY)
+    (blobs := tmp_path / "cache/models--owner--small/blobs").mkdir(parents=True)
+    (blobs / "weights.incomplete").touch()
+    assert not download.gives_up()
+    assert download.gives_up()
+    download._run()
+    assert isinstance(download.folder.exception(), TimeoutError)
+    assert len(hub.asked) == 1
+
+
+def test_no_small_model_drafts_for_an_unknown_tokenizer(choose, files, hub, tmp_path):
+    shutil.copytree(files[0], model := tmp_path / "model")
+    (model / "tokenizer.json").unlink()
+    assert choose(target=load_model_config(str(model))).draft == "NGRAM"
+    assert not hub.asked
+
+
 def test_the_order_of_choice(choose, files, target, hub, tmp_path, monkeypatch):
     monkeypatch.setitem(catalog.PUBLISHED_HEADS, "owner/big", "owner/head")
     named = replace(target, name="someone/Big-AWQ")
@@ -191,7 +237,8 @@ def test_no_amount_of_memory_makes_the_context_shorter(choose, files, target, tm
         chosen, tokens = choose(flags, memory), MemoryPlan(plain, memory).tokens
         assert chosen.plan.tokens >= min(tokens, plain.args.max_total_tokens or 512)
         drafts.add(chosen.draft)
-    assert {None, str(tmp_path / "trained")} < drafts
+    assert {"NGRAM", str(tmp_path / "trained")} <= drafts
+    assert None not in drafts
 
 
 def test_nothing_is_fetched_that_there_is_no_room_for(choose, hub, target, monkeypatch):
