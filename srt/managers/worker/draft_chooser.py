@@ -67,7 +67,7 @@ class DraftChooser:
 
     def announce(self) -> None:
         if self._choice:
-            logger.info("%s", self._choice)
+            logger.info("%s", self._choice.describe(self.config.args))
 
     def _next(self, last: Choice | None, may_draft: bool = True) -> Choice:
         config = self._given.config

@@ -61,10 +61,12 @@ class Choice(msgspec.Struct, frozen=True):
         note = f"{self.option.name}. {fault.rstrip('.')}."
         return replace(self, draft=None, passed_over=(*self.passed_over, note))
 
-    def __str__(self) -> str:
+    def describe(self, args: ServerArgs) -> str:
         algorithm, _, name, reason = self.option
-        chosen = f"{algorithm} with {name}, {reason}, and n-grams" if self.draft else name
-        parts = [f"Auto chose {chosen}{'' if self.draft else reason}."]
+        chosen = f"{algorithm} with {name}, {reason}" if self.draft else name + reason
+        parts = [f"Auto chose {chosen}."]
+        if self.draft and args.speculative_num_draft_tokens is None:  # a fixed tree takes none
+            parts += ["N-grams run beside it."]
         parts += [f"Passed over {it}" for it in self.passed_over]
         parts += [f"Downloaded {' and '.join(self.downloaded) or 'nothing'}."]
         parts += [f"--speculative-algorithm {OFF} turns speculation off."] if algorithm else []

@@ -126,7 +126,8 @@ def test_a_pinned_model_is_fetched_once_with_no_token_and_no_pickle(choose, hub)
     assert {path.rpartition(".")[2] for path in hub.asked} == {"json", "safetensors"}
     assert not hub.tokens
     hub.asked.clear()
-    assert "Downloaded nothing" in choose().line
+    assert "N-grams run beside it. Downloaded nothing" in choose().line
+    assert "N-grams" not in choose(CHAIN).line
     assert not hub.asked
 
 
