@@ -158,7 +158,7 @@ def test_planned_weights_are_the_checkpoints(tied, tmp_path):
         ("--tp 4", "--quantization sym_int8"),
         ("--tp 8 --dtype float32", "--dtype bfloat16"),
         ("--tp 8 --mem-fraction-static 0.5", "--mem-fraction-static 0.9"),
-        ("--tp 8 --mem-fraction-static 0.5864", "--max-total-tokens"),  # room for under 512
+        ("--tp 8 --mem-fraction-static 0.5895", "--max-total-tokens"),  # room for under 512
         ("--tp 8 --max-total-tokens 1000000", "--max-total-tokens"),
     ],
 )
