@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
-from math import ceil, gcd
+from math import ceil, gcd, prod
 from typing import NamedTuple
 
 from srt.backends.cpu import memory as cpu_memory
@@ -120,6 +120,15 @@ def table_bytes(
     """Of the output matrix, for this many tokens."""
     table = config.embedding if config.quantized and _is_tied(config) else config.lm_head
     return _Sizer(config, itemsize, quantization, holding).table(table, tokens)
+
+
+def matrix_bytes(
+    shape: tuple[int, ...], itemsize: int, quantization: str | None, is_table: bool = False
+) -> int:
+    """Of one that is stored in floating point, and is no part of a layer."""
+    if quantization not in SCHEMES:
+        return prod(shape) * itemsize
+    return (SYM_INT8 if is_table else SCHEMES[quantization]).matrix_bytes(*shape)
 
 
 def read_bytes(

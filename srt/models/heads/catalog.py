@@ -158,9 +158,7 @@ def choose_head(target: ModelConfig, wants_mtp: bool = False) -> Path:
     problem = f"No head is known for {target.name}. Any"
     if wants_mtp or target.mtp_layers:
         problem = f"{why_no_head(target)} Otherwise any"
-    graft = (
-        "    (with a small model, --kind graft --sibling SMALL_MODEL does better)\n"
-    )
+    graft = "    (with a small model, --kind graft --sibling SMALL_MODEL does better)\n"
     raise LaunchError(
         f"{problem} one of these will do:\n"
         f"  - train one, then launch again: alula train --model-path {shlex.quote(target.name)} "

@@ -17,7 +17,7 @@ from srt.models.heads.formats.eagle_layouts import (
     verifier_name,
     warn_of_another_target,
 )
-from srt.models.heads.tensor_files import Shapes, check_tensors, read_tensors
+from srt.models.heads.tensor_files import Shapes, check_tensors, read_tensors, tensor_names
 from srt.weights.settings_files import Settings
 
 CONVOLVED = ("attention_conv", "mlp_conv")  # a layer's modules, around its two parts
@@ -27,6 +27,7 @@ _MUSE_NAMES = {
     "encoder.output_norm_enc.weight": "hidden_norm.weight",
 }
 _SEPARATE_MASK_EMBEDDING = "mask_embedding.pt"
+_EMBEDDING, _LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
 class Convolution(msgspec.Struct, frozen=True):
@@ -54,6 +55,7 @@ class DFlashConfig(HeadConfig, frozen=True, kw_only=True):
     draft_vocab_size: Size
     convolution: Convolution | None = None
     selector: Selector | None = None
+    has_embedding: bool = False
     borrows_lm_head: bool = True
 
     @classmethod
@@ -85,6 +87,7 @@ class DFlashConfig(HeadConfig, frozen=True, kw_only=True):
         warn_of_another_target(named, target)
         convolution = Convolution(keys.conv_kernel_size, keys.conv_group_size)
         selector = Selector(keys.selector_rank, keys.selector_top_k)
+        names = tensor_names(folder)
         head = cls(
             target_hidden_size=target.hidden_size,
             feature_layers=feature_layers,
@@ -96,6 +99,8 @@ class DFlashConfig(HeadConfig, frozen=True, kw_only=True):
             draft_vocab_size=keys.draft_vocab_size or model.vocab_size,
             convolution=convolution if convolution.taps else None,
             selector=selector if selector.rank else None,
+            has_embedding=_EMBEDDING in names,
+            borrows_lm_head=_LM_HEAD not in names,
         )
         head._check(folder, model)
         return head, model
@@ -138,6 +143,13 @@ class DFlashConfig(HeadConfig, frozen=True, kw_only=True):
                 shapes[f"candidate_selector.{side}_codebook"] = (model.vocab_size, selector.rank)
         return shapes
 
+    def _tables(self, model: ModelConfig) -> Shapes:
+        """Without these it borrows the target's."""
+        return {
+            _EMBEDDING: (model.vocab_size, model.hidden_size),
+            _LM_HEAD: (self.draft_vocab_size, model.hidden_size),
+        }
+
     def read_weights(self, folder: Path, model: ModelConfig) -> Tensors:
         stored = read_tensors(folder)
         tensors = {
@@ -145,9 +157,7 @@ class DFlashConfig(HeadConfig, frozen=True, kw_only=True):
             for name, tensor in stored.items()
             if not name.endswith(LEFT_FROM_TRAINING)
         }
-        optional: Shapes = {  # without the first two, it borrows the target's
-            "embed_tokens.weight": (model.vocab_size, model.hidden_size),
-            "lm_head.weight": (self.draft_vocab_size, model.hidden_size),
+        optional = self._tables(model) | {
             "d2t": (self.draft_vocab_size,),
             "t2d": (model.vocab_size,),
         }
@@ -162,15 +172,20 @@ class DFlashConfig(HeadConfig, frozen=True, kw_only=True):
         return self.draft_vocab_size
 
     def weight_bytes(self, model: ModelConfig, itemsize: int, quantization: str | None) -> int:
-        """With no embedding, since most heads borrow the target's."""
-        from srt.models.weight_sizes import layer_bytes, table_bytes
+        """Its embedding counts, though it is dropped if it proves to be a copy of the target's."""
+        from srt.models.weight_sizes import layer_bytes, matrix_bytes
 
-        sizing = (model, itemsize, quantization)
-        matrices = (shape for shape in self._own_shapes(model).values() if len(shape) == 2)
-        rows = sum(outputs * inputs for outputs, inputs in matrices) // model.hidden_size
-        if quantization or not self.borrows_lm_head or self.draft_vocab_size != model.vocab_size:
-            rows += self.draft_vocab_size
-        return layer_bytes(*sizing) + table_bytes(*sizing, 1) * rows
+        held = self._own_shapes(model) | self._tables(model)
+        if not self.has_embedding:
+            del held[_EMBEDDING]
+        is_whole = self.draft_vocab_size == model.vocab_size
+        if self.borrows_lm_head and is_whole and quantization in (None, "unquant"):
+            del held[_LM_HEAD]
+        return layer_bytes(model, itemsize, quantization) + sum(
+            matrix_bytes(shape, itemsize, quantization, name.endswith((_EMBEDDING, "_codebook")))
+            for name, shape in held.items()
+            if len(shape) == 2
+        )
 
     def build(self, parts: HeadParts) -> Head:
         from srt.models.heads.dflash import DFlashHead

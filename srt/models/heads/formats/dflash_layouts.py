@@ -15,6 +15,7 @@ from srt.errors import LaunchError
 from srt.models import llama, qwen3
 from srt.models.config import ModelConfig, describe_decoder, with_defaults
 from srt.models.family import FULL_ATTENTION, SLIDING_ATTENTION, Count, read_keys
+from srt.models.heads.formats.eagle_layouts import WINDOW_KEYS
 from srt.models.unapplied_keys import refuse_unapplied
 from srt.weights.formats.settings import stated_formats
 from srt.weights.settings_files import PositiveFloat, Settings, differences, unsupported, without
@@ -31,6 +32,7 @@ _DEFAULTS_OF = {  # by model_type
 }
 # Any other key of dflash_config that is set names a variant, such as Domino's or a sink.
 _NEUTRAL = {"use_aux_hidden_state": True, "attention_mode": "gqa"}
+_OF_TRAINING = ("num_anchors", "loss_decay_gamma", "mask_token")  # these change no logit
 
 _Index = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -88,12 +90,13 @@ def describe(folder: Path, settings: Settings, target: ModelConfig) -> Described
         raise LaunchError(f"{name} has a {min(places)}. Quantized heads are not supported.")
     refuse_unapplied(name, without(outside, *BlockKeys.__struct_fields__))
 
+    layer = layer | {key: outside[key] for key in WINDOW_KEYS if key in outside}
     model = _describe_layers(name, folder, layer, keys, target)
     if is_speculators or is_muse:  # their windows do not count a row's own key
         pairs = zip(model.layers, model.attentions, strict=True)
         wider = (it.with_mixer(window=own.window and own.window + 1) for it, own in pairs)
         model = replace(model, layers=tuple(wider))
-    # Gemma's embeddings are scaled inside their module, which speculators does not use.
+    # z-lab's Gemma drafters take the embeddings scaled as the target's are, and speculators' bare.
     usual_scale = 1.0 if is_speculators or not target.model_type.startswith("gemma") else None
     model = replace(
         model,
@@ -104,7 +107,7 @@ def describe(folder: Path, settings: Settings, target: ModelConfig) -> Described
         logit_cap=keys.final_logit_softcapping or None,
     )
     stated = keys.causal if keys.is_causal is None else keys.is_causal
-    slides_causally = not (is_muse or keys.sliding_window_non_causal)
+    slides_causally = not (is_muse or keys.sliding_window_non_causal or _adds_windows(keys, layer))
     causal_layers = tuple(
         bool(it.window and slides_causally) if stated is None else stated for it in model.attentions
     )
@@ -130,8 +133,8 @@ def _is_second_version(name: str, settings: Settings) -> bool:
 
 def _block_keys(name: str, settings: Settings, layer: Settings, is_second: bool) -> BlockKeys:
     known, own = BlockKeys.__struct_fields__, _object(name, settings, _OWN)
-    for key, value in without(own, *known).items():
-        if value and value != _NEUTRAL.get(key):
+    for key, value in without(own, *known, *_OF_TRAINING).items():
+        if value is not None and (value or None) != _NEUTRAL.get(key):
             raise unsupported(name, f"{_OWN}.{key}", value)
     given: dict[str, Any] = {}
     for place in (own, settings, layer):
@@ -157,6 +160,11 @@ def _feature_layers(name: str, keys: BlockKeys) -> tuple[int, ...]:
     return tuple(entered or after)
 
 
+def _adds_windows(keys: BlockKeys, layer: Settings) -> bool:
+    """To layers that are otherwise full ones, and whose rows still see the whole block."""
+    return keys.use_swa and SLIDING_ATTENTION not in (layer.get("layer_types") or ())
+
+
 def _describe_layers(
     name: str, folder: Path, layer: Settings, keys: BlockKeys, target: ModelConfig
 ) -> ModelConfig:
@@ -170,13 +178,12 @@ def _describe_layers(
             settings["rope_theta"] = _MUSE_THETA
 
     kinds, count = settings.get("layer_types"), settings["num_hidden_layers"]
-    has_sliding = isinstance(kinds, list) and SLIDING_ATTENTION in kinds
-    if (keys.use_swa and not has_sliding) or (kind == _MUSE and not kinds):
-        kinds, has_sliding = [SLIDING_ATTENTION] * count, True
+    if _adds_windows(keys, layer) or (kind == _MUSE and not kinds):
+        kinds = [SLIDING_ATTENTION] * count
     elif not (kinds or settings.get("use_sliding_window")):
         kinds = [FULL_ATTENTION] * count
     window = keys.swa_window_size or layer.get("sliding_window") or settings.get("sliding_window")
-    if has_sliding and not window:
+    if SLIDING_ATTENTION in (kinds or ()) and not window:
         raise LaunchError(f"{name} has {SLIDING_ATTENTION} layers, and no sliding_window.")
     settings |= {"layer_types": kinds, "sliding_window": window}
     model = describe_decoder(name, folder, without(settings, "is_causal"), qwen3.FAMILY)

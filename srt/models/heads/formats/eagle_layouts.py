@@ -38,7 +38,7 @@ EAGLE3_SWITCHES = (
     "use_last_layernorm",
 )
 
-_WINDOW_KEYS = ("sliding_window", "use_sliding_window", "layer_types")
+WINDOW_KEYS = ("sliding_window", "use_sliding_window", "layer_types")
 # In an architecture's name. It drafts many tokens in a pass, from tensors much like EAGLE-3's.
 _PARALLEL_EAGLE = "PEagle"
 # Some trainers also save what they made their labels with, and the RoPE that the config gives.
@@ -109,7 +109,7 @@ class EagleConfig(HeadConfig, frozen=True, kw_only=True):
             raise LaunchError(f"{name} has a {min(places)}. Quantized heads are not supported.")
         refuse_unapplied(name, outside)
 
-        window = {key: value for key, value in outside.items() if key in _WINDOW_KEYS}
+        window = {key: value for key, value in outside.items() if key in WINDOW_KEYS}
         model = _describe_layers(name, folder, layer | window, names)
         fields = {
             "target": _trained_for(folder, settings),
@@ -151,11 +151,12 @@ class EagleConfig(HeadConfig, frozen=True, kw_only=True):
         return self.draft_vocab_size
 
     def weight_bytes(self, model: ModelConfig, itemsize: int, quantization: str | None) -> int:
-        """With no embedding, since most heads borrow the target's."""
+        """Most heads borrow the target's embedding, but one of another width cannot."""
         from srt.models.weight_sizes import layer_bytes, table_bytes
 
         sizing = (model, itemsize, quantization)
-        return layer_bytes(*sizing) + table_bytes(*sizing, self.draft_vocab_size)
+        embedded = 0 if model.hidden_size == self.target_hidden_size else model.vocab_size
+        return layer_bytes(*sizing) + table_bytes(*sizing, self.draft_vocab_size + embedded)
 
     def flat_settings(self, model: ModelConfig) -> Settings:
         """The flat layout, which SGLang and vLLM read too."""

@@ -5,7 +5,6 @@ from itertools import product
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from srt.backends.reference import Ops
 from srt.errors import LaunchError
@@ -14,6 +13,7 @@ from srt.models.heads.folder import read_head_config
 from srt.speculative.drafters.block.paths import likeliest_paths
 from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
 from srt.training.trainers import trainer_class
+from srt.weights.quantizers import SCHEMES
 from support.ci_register import register_cpu_ci, register_cuda_ci, register_xpu_ci, run_file
 from support.dflash_heads import (
     BLOCK,
@@ -26,6 +26,7 @@ from support.dflash_heads import (
 )
 from support.tiny_models import edit_json, edit_tensors, load_reference
 from support.watched_head import VOCAB_SIZE, request, write_target
+from support.weight_cache import counting_packed
 
 register_cpu_ci(est_time=8, suite="base-b-test-cpu")
 register_xpu_ci(est_time=60, suite="stage-a-test-1-gpu-xpu")
@@ -158,6 +159,7 @@ def test_no_entry_is_made_twice_or_beyond_every_window(tmp_path, target, monkeyp
         ({"layer_types": SLIDING["layer_types"]}, {}, "no sliding_window"),
         ({"aux_hidden_state_layer_ids": [2, 0]}, {}, "one greater"),
         ({}, {"attention_sink_bias": True}, "dflash_config.attention_sink_bias"),
+        ({}, {"use_aux_hidden_state": False}, "dflash_config.use_aux_hidden_state"),
         ({}, {"use_swa": True, "swa_window_size": 3}, "less than its block_size"),
         ({}, {"mask_token_id": VOCAB_SIZE}, "mask_token_id"),
         ({}, {"mask_token_id": None}, "mask_token_id"),
@@ -192,11 +194,42 @@ def second(tmp_path_factory, target):
     return settings, head / "model.safetensors", load_model_config(str(target))
 
 
-def test_its_size_is_known_beforehand_and_it_is_not_trained(second):
+@pytest.mark.parametrize(
+    ("layout", "own", "windows", "causal"),
+    [
+        ("z-lab", {"num_anchors": 4096, "loss_decay_gamma": 7.0}, [None, None], (False, False)),
+        ("z-lab", {"use_swa": True, "swa_window_size": 9}, [9, 9], (False, False)),
+        ("speculators", SLIDING, [10, None], (True, False)),
+    ],
+    ids=["a trainer's notes", "windows on full layers", "windows at the top level"],
+)
+def test_configs_mean_what_they_do_to_vllm(tmp_path, target, layout, own, windows, causal):
+    folder = write_dflash(tmp_path / "head", target, layout, **own)
+    head, model = read_head_config(folder, load_model_config(str(target)))
+    assert ([it.window for it in model.attentions], head.causal_layers) == (windows, causal)
+
+
+@pytest.mark.parametrize("quantization", ["unquant", "sym_int4"])
+@pytest.mark.parametrize("has_tables", [False, True])
+def test_its_size_is_known_beforehand(tmp_path, target, reference, quantization, has_tables):
+    folder = write_dflash(tmp_path / "head", target, **SECOND)
+    if has_tables:
+        embedding, lm_head = reference.get_input_embeddings().weight, reference.lm_head.weight
+        edit_tensors(folder, {"embed_tokens.weight": 2 * embedding, "lm_head.weight": 2 * lm_head})
+    with counting_packed() as packed:
+        WatchedBlocks(target, folder, speculative_draft_model_quantization=quantization)
+    head, model = read_head_config(folder, load_model_config(str(target)))
+    held = sum(
+        SCHEMES[scheme].matrix_bytes(*matrix.shape) if scheme else matrix.nbytes
+        for loader, matrix, scheme, *_ in (call.args for call in packed.call_args_list)
+        if loader.config.folder == model.folder
+    )
+    assert head.weight_bytes(model, 4, quantization) == held
+
+
+def test_it_is_not_trained(second):
     _, tensors, target = second
-    head, model = read_head_config(tensors.parent, target)
-    matrices = sum(it.nbytes for it in load_file(tensors).values() if it.dim() == 2)
-    assert head.weight_bytes(model, 4, None) == matrices
+    head, _ = read_head_config(tensors.parent, target)
     with pytest.raises(LaunchError, match="dflash can be served, but not trained"):
         trainer_class(head.kind)
 
