@@ -99,6 +99,12 @@ def read_rope(
     return msgspec.structs.replace(rope, scaling=scaling)
 
 
+def for_text(settings: Settings) -> Settings:
+    """Without the keys that matter only to images."""
+    groups = (key for key in _GROUPS if isinstance(settings.get(key), dict))
+    return settings | {key: without(settings[key], *_FOR_IMAGES) for key in groups}
+
+
 def scaling_settings(scaling: RopeScaling | None) -> Settings | None:
     """A config's `rope_scaling`, which means the same to transformers, SGLang and vLLM."""
     settings: Settings | None = msgspec.to_builtins(scaling)

@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from srt.errors import LaunchError
+from srt.layers.rope import for_text
 from srt.models import llama, qwen3
 from srt.models.config import ModelConfig, describe_decoder, with_defaults
 from srt.models.family import FULL_ATTENTION, SLIDING_ATTENTION, Count, read_keys
@@ -186,6 +187,7 @@ def _describe_layers(
     if SLIDING_ATTENTION in (kinds or ()) and not window:
         raise LaunchError(f"{name} has {SLIDING_ATTENTION} layers, and no sliding_window.")
     settings |= {"layer_types": kinds, "sliding_window": window}
+    settings = for_text(settings)  # speculators copies the target's mrope_section
     model = describe_decoder(name, folder, without(settings, "is_causal"), qwen3.FAMILY)
     if any(it.window and it.window < keys.block_size for it in model.attentions):
         raise LaunchError(f"{name} has a sliding_window of {window}, less than its block_size.")

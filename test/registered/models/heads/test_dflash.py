@@ -8,6 +8,7 @@ import torch
 
 from srt.backends.reference import Ops
 from srt.errors import LaunchError
+from srt.layers.rope import Rope
 from srt.models.config import load_model_config
 from srt.models.heads.folder import read_head_config
 from srt.speculative.drafters.block.paths import likeliest_paths
@@ -156,6 +157,7 @@ def test_no_entry_is_made_twice_or_beyond_every_window(tmp_path, target, monkeyp
         ({"block_size": 16}, {}, "block_size twice"),
         ({"attn_logit_softcapping": 30}, {}, "attn_logit_softcapping"),
         ({"quantization_config": {"quant_method": "fp8"}}, {}, "quantization_config"),
+        ({"partial_rotary_factor": 0.25}, {}, "partial_rotary_factor"),
         ({"layer_types": SLIDING["layer_types"]}, {}, "no sliding_window"),
         ({"aux_hidden_state_layer_ids": [2, 0]}, {}, "one greater"),
         ({}, {"attention_sink_bias": True}, "dflash_config.attention_sink_bias"),
@@ -207,6 +209,15 @@ def test_configs_mean_what_they_do_to_vllm(tmp_path, target, layout, own, window
     folder = write_dflash(tmp_path / "head", target, layout, **own)
     head, model = read_head_config(folder, load_model_config(str(target)))
     assert ([it.window for it in model.attentions], head.causal_layers) == (windows, causal)
+
+
+def test_a_rope_that_was_copied_from_a_model_of_images_is_plain_for_text(tmp_path, target):
+    rope = {"rope_theta": 300.0, "mrope_section": [6, 5, 5], "partial_rotary_factor": 1.0}
+    folder = write_dflash(tmp_path / "head", target, "speculators")
+    layer = json.loads((folder / "config.json").read_text())["transformer_layer_config"]
+    edit_json(folder / "config.json", transformer_layer_config=layer | {"rope_parameters": rope})
+    _, model = read_head_config(folder, load_model_config(str(target)))
+    assert model.attentions[0].rope == Rope(theta=300.0)
 
 
 @pytest.mark.parametrize("quantization", ["unquant", "sym_int4"])
