@@ -97,6 +97,25 @@ def test_a_block_never_sees_a_stale_entry(tmp_path, models):
         torch.testing.assert_close(block.logits, reference.lm_head(outputs[1:]), rtol=0, atol=2e-4)
 
 
+def test_wide_windows_over_prefixes_that_longer_requests_left(tmp_path, models):
+    """The long prompt makes no early entries. Its windows span segments of the CPU's attention."""
+    target, _ = models["dense"]
+    layers = {"layer_types": ["sliding_attention"] * 2, "sliding_window": 253}
+    head, reference = (
+        write_dflash(tmp_path / "head", target, "muse", layers),
+        load_reference(target),
+    )
+    reference.model.norm = torch.nn.Identity()
+    server = WatchedBlocks(target, head)
+    prompt = torch.randint(15, (394,), generator=torch.Generator().manual_seed(0)).tolist()
+    server.generate(request(prompt, 6))
+    answers = server.generate(*(request(prompt[:length], 6) for length in (30, 251, 300)))
+    assert all(it.stats.cached_tokens for it in answers)
+    for block in server.blocks:
+        outputs = muse_outputs(head, reference, block.token_ids, layers)
+        torch.testing.assert_close(block.logits, reference.lm_head(outputs[1:]), rtol=0, atol=2e-4)
+
+
 def test_gemmas_embeddings_are_scaled_as_its_module_does(tmp_path, models):
     target, _ = models["gemma"]
     head, reference = write_dflash(tmp_path / "head", target), load_reference(target)
