@@ -31,7 +31,7 @@ _PRIOR_RIGHT, _FADING = np.array([9.0, 10.0]), 0.996
 
 class TranslatedDrafter(Drafter):
     def __init__(self, own: ModelDrafter, boundaries: Boundaries, settings: ShadowSettings) -> None:
-        self.own, self.passes = own, own.passes
+        self.own, self.passes, self.has_kv = own, own.passes, own.has_kv
         self._respeller = Respeller(boundaries)
         self.shadows = Shadows(boundaries, settings, own.model.forget)
         self._right = np.zeros(2)  # as in _PRIOR_RIGHT
@@ -82,7 +82,10 @@ class TranslatedDrafter(Drafter):
         own_outcomes: Outcomes = {}
         settled = []
         for job, outcome in outcomes.items():
-            if not ((shadow := self.shadows.get(job.request)) and shadow.job):
+            if not ((shadow := self._prepared.get(job)) and shadow.job):
+                if job.request.wants_drafts:  # its next round is corrected by these logits
+                    own_job = Job(self.shadows.own_request(job.request), [], [])
+                    own_outcomes[own_job] = replace(outcome, token_ids=[])
                 continue
             new_ids: list[int] = []
             if job in self._trees:  # the others catch up when they are next asked for
@@ -97,6 +100,9 @@ class TranslatedDrafter(Drafter):
             self._respeller.learn(settled)
         self._prepared, self._trees = {}, {}
         self.own.observe(round, own_outcomes)
+
+    def prefill(self, jobs: Sequence[Job]) -> None:
+        self.own.prefill([*self._served(jobs).values()])
 
     def release(self, request: Request) -> None:
         self.shadows.release(request)

@@ -52,9 +52,17 @@ class Shadows:
         # A retracted request is dropped without a word.
         self._shadows: dict[weakref.ref[Request], Shadow] = {}
         self._dropped: list[weakref.ref[Request]] = []
+        self._own_requests = weakref.WeakKeyDictionary[Request, Request]()
 
     def get(self, request: Request) -> Shadow | None:
         return self._shadows.get(weakref.ref(request))
+
+    def own_request(self, request: Request) -> Request:
+        """Its shadow's, by which the model knows it even before any text is translated."""
+        if (own := self._own_requests.get(request)) is None:
+            own = Request([], 0, np.zeros(0, np.int64), request.sampling, 0)
+            self._own_requests[request] = own
+        return own
 
     def prepare(self, job: Job) -> Shadow | None:
         """With its `job` and `root` for this round, unless the pool has no room for it."""
@@ -98,8 +106,7 @@ class Shadows:
         token_ids, translation = request.token_ids, self._boundaries.translation
         if (shadow := self.get(request)) is None:
             text = ShadowText(translation, token_ids, window_start(len(token_ids), _WINDOW))
-            own = Request([], 0, np.zeros(0, np.int64), request.sampling, 0)
-            shadow = Shadow(own, text, _WINDOW)
+            shadow = Shadow(self.own_request(request), text, _WINDOW)
             self._shadows[weakref.ref(request, self._dropped.append)] = shadow
         elif shadow.text.num_read < len(token_ids):
             self.extend(shadow, token_ids[shadow.text.num_read :])
@@ -114,17 +121,20 @@ class Shadows:
     def _job(self, job: Job, shadow: Shadow, lease: Lease) -> ForeignJob:
         text, root, request = shadow.text, shadow.root, shadow.request
         length = len(text.ids) - root.num_pending
-        request.token_ids, request.slots = text.ids[:length], lease.slots[: length - 1]
+        # In a prompt, the trunk goes as far as the target's.
+        end = min(max(bisect_left(text.owners, len(job.trunk)), 1), length)
+        request.token_ids, request.slots = text.ids[:length], lease.slots[: end - 1]
         # The noise that a draft adds is that of its token's index in the target's answer.
         request.prompt_length = length - (job.request.answer_length - root.num_pending)
         request.checkpoints = range(0, length, _CHECKPOINT_EVERY)[-2:]
         last_starts_at = bisect_left(text.owners, text.num_read - 1)
         feature_slots = None
         if self._settings.has_features:
-            feature_slots = np.append(PADDING_SLOT, job.trunk)[np.array(text.owners)[:length]]
+            owners = np.array(text.owners)[:end].clip(max=len(job.trunk))
+            feature_slots = np.append(PADDING_SLOT, job.trunk)[owners]
         return ForeignJob(
             request,
-            [int(lease.slots[length - 1])],
+            [int(lease.slots[end - 1])],
             lease.spare_slots[: len(job.spare_slots)],
             first_tokens=root.first_tokens,
             takes_only_those=bool(root.pending),

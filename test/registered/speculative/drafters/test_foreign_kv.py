@@ -23,7 +23,7 @@ from support.ci_register import register_cpu_ci, register_cuda_ci, register_xpu_
 from support.in_process import InProcess, draft_args, tokenizer_of, tree_args
 from support.openai_calls import chat, user
 from support.server import running_server
-from support.tiny_models import GEMMA4, QWEN35, write_model
+from support.tiny_models import GEMMA4, QWEN35, write_blurred_copy, write_model
 from support.two_tokenizers import (
     CHATS,
     byte_level,
@@ -99,6 +99,16 @@ def prompt_of(length, seed=0):
     return Random(seed).choices(range(2, 258), k=length)
 
 
+def make_drafting_pay(monkeypatch):
+    times = iter([100, 1])  # of the target's passes, and the draft's
+    monkeypatch.setattr(
+        speculation_builder,
+        "measure",
+        lambda _: Measurement(constants.KNOT_ROWS, [next(times)] * 8, 0, 0),
+    )
+    monkeypatch.setattr(speculation_builder, "perf_counter", lambda: 0)
+
+
 def share_accepted(answers):
     stats = [it.stats for it in answers]
     return sum(it.accepted_drafts for it in stats) / sum(it.proposed_drafts for it in stats)
@@ -121,8 +131,38 @@ def test_a_sampled_token_is_guessed_with_the_targets_noise(start):
 def test_the_next_turn_is_read_from_where_the_last_one_ended(start, family):
     engine, prompt = start(family), prompt_of(200)
     answer, rows = engine.rows_of(prompt)
-    assert rows > 200
+    assert rows == 200
     assert engine.rows_of(prompt + answer + prompt_of(10, 1))[1] < 60
+
+
+@pytest.mark.parametrize("family", ["dense", "hybrid"])
+def test_it_reads_a_prompt_chunk_by_chunk_as_the_target_does(start, family):
+    answer, rows = start(family, chunked_prefill_size=64).rounds_of(prompt_of(200), GREEDY)
+    assert rows[1:4] == pytest.approx([64] * 3, abs=1)  # a hybrid's passes overlap
+    assert max(rows[4:]) < 20
+    assert share_accepted([answer]) > 0.97
+
+
+def test_the_planner_has_it_read_a_lone_prompt_before_the_answer(start, monkeypatch):
+    make_drafting_pay(monkeypatch)
+    _, rows = start(tree=None, chunked_prefill_size=64).rounds_of(prompt_of(200), GREEDY)
+    assert sum(rows[:5]) == 200  # in the prompt's four steps
+
+
+def test_its_trees_are_those_of_the_same_model_with_the_targets_ids(tmp_path):
+    """The first one too, which is corrected by the logits that the prompt ended with."""
+    target = write_model(tmp_path / "target", vocab_size=258)
+    blurred = write_blurred_copy(target, tmp_path / "blurred")
+    settings = {"dtype": "float32", "max_total_tokens": 512, **tree_args(2, 4, 21)}
+    settings["speculative_draft_model_quantization"] = "unquant"
+
+    def drafts(folder):
+        engine = InProcess(target, **settings, **draft_args(folder))
+        traced = replace(GREEDY, max_new_tokens=12, trace=True)
+        [answer] = engine.generate((prompt_of(20), traced))
+        return [sorted(it.tree.token_ids[1:]) for it in answer.traces[:3]]
+
+    assert drafts(write_renumbered_copy(blurred, tmp_path / "other")) == drafts(blurred)
 
 
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
@@ -176,12 +216,12 @@ def test_what_is_not_to_be_shared_is_read_anew(start):
     engine, prompt = start(), prompt_of(200)
     engine.rows_of(prompt)
     assert engine.rows_of(prompt)[1] < 30
-    assert engine.rows_of(prompt, replace(GREEDY, cache_salt="other"))[1] > 200
-    assert engine.rows_of(prompt, replace(GREEDY, trace=True))[1] > 200
+    assert engine.rows_of(prompt, replace(GREEDY, cache_salt="other"))[1] == 200
+    assert engine.rows_of(prompt, replace(GREEDY, trace=True))[1] == 200
     engine.scheduler.flush_cache()
-    assert engine.rows_of(prompt)[1] > 200
+    assert engine.rows_of(prompt)[1] == 200
     uncached = start(disable_radix_cache=True)
-    assert min(uncached.rows_of(prompt)[1] for _ in range(2)) > 200
+    assert min(uncached.rows_of(prompt)[1] for _ in range(2)) == 200
 
 
 def test_of_a_long_text_it_reads_a_window(start, monkeypatch):
@@ -215,13 +255,7 @@ def test_retractions_and_aborts_leave_no_slot_held(start):
 @pytest.mark.parametrize("tree", [(STEPS, 2, 8), None], ids=["fixed", "planned"])
 def test_its_passes_are_a_gpus_graphs(start, monkeypatch, caplog, tree):
     act_as_a_gpu(monkeypatch)
-    times = iter([100, 1])  # a device on which drafting pays
-    monkeypatch.setattr(
-        speculation_builder,
-        "measure",
-        lambda _: Measurement(constants.KNOT_ROWS, [next(times)] * 8, 0, 0),
-    )
-    monkeypatch.setattr(speculation_builder, "perf_counter", lambda: 0)
+    make_drafting_pay(monkeypatch)
     monkeypatch.setattr(constants, "WIDE_GRAPHS", [(1, 4), (STEPS, 4)])
     engine = start(tree=tree, attention_backend=BACKEND, max_running_requests=2)
     assert "Going on without" not in caplog.text
