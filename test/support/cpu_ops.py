@@ -1,4 +1,4 @@
-"""The C++ kernels in every build that this CPU runs."""
+"""The C++ kernels in the builds that this CPU runs."""
 
 import os
 from unittest import mock
@@ -11,7 +11,13 @@ from srt.backends.cpu.ops import CpuOps
 
 CPU = torch.device("cpu")
 
-every_isa = pytest.mark.parametrize("isa", supported_instruction_sets())
+# The base suites take the fastest set and the narrower widths, and test_other_sets.py the rest.
+TESTED_ISA_VARIABLE = "ALULA_TEST_ISA"
+_FASTEST, *_SLOWER = supported_instruction_sets()
+BASE_SETS = [_FASTEST, *(name for name in _SLOWER if name in ("avx2", "portable"))]
+TESTED_SETS = os.environ.get(TESTED_ISA_VARIABLE, "").split() or BASE_SETS
+
+every_isa = pytest.mark.parametrize("isa", TESTED_SETS)
 every_dtype = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16], ids=["float32", "bfloat16", "float16"]
 )

@@ -18,7 +18,7 @@ from srt.sampling.params import SamplingParams
 from srt.sampling.sampler import NO_TOKEN, Draws, Sampler
 from support.chi_square import SIGNIFICANCE, fit
 from support.ci_register import register_cpu_ci, run_file
-from support.cpu_ops import CPU, cpu_ops, every_isa, normal
+from support.cpu_ops import CPU, TESTED_SETS, cpu_ops, every_isa, normal
 from support.sampling import random_draws, unusable_logits
 
 register_cpu_ci(est_time=10, suite="base-a-test-cpu")
@@ -118,7 +118,7 @@ def test_settings_that_leave_only_the_best_token(sampler, settings):
     assert (draw(sampler, LOGITS, range(200), **settings) == LOGITS.argmax()).all()
 
 
-@pytest.mark.parametrize("kind", ["reference", *supported_instruction_sets()])
+@pytest.mark.parametrize("kind", ["reference", *TESTED_SETS])
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_unusable_logits_give_no_token_and_spare_their_neighbours(kind, temperature):
     logits = unusable_logits(37)
