@@ -24,13 +24,13 @@ class Account:
     paid in. So is the exploring budget, as a share of plain decoding's time."""
 
     def __init__(self) -> None:
-        self._answers = deque([constants.FIRST_ANSWER], constants.ANSWERS_REMEMBERED)  # lengths
+        self._answers: deque[int] = deque(maxlen=constants.ANSWERS_REMEMBERED)  # lengths
         self._balance = self._for_long_shots = 0.0
         self._loans: WeakKeyDictionary[Request, float] = WeakKeyDictionary()
 
     def funds(self, requests: Sequence[Request], token_seconds: float) -> Funds:
         """The budget for the rest of these answers counts already, or none could begin at speed."""
-        lengths = sorted(self._answers)
+        lengths = self._lengths()
         tokens = sum(_likely_left(request, lengths) for request in requests)
         advance = constants.EXPLORING_BUDGET * tokens * token_seconds
         seconds = self._balance + advance + sum(self._loans.values())
@@ -59,7 +59,12 @@ class Account:
 
     def release(self, request: Request) -> None:
         self._loans.pop(request, None)
-        self._answers.append(request.answer_length)
+        # An answer that met its limit says only that answers get at least so far.
+        if request.tokens_left > 0 or request.answer_length >= median(self._lengths()):
+            self._answers.append(request.answer_length)
+
+    def _lengths(self) -> list[int]:
+        return sorted(self._answers) or [constants.FIRST_ANSWER]
 
 
 def _likely_left(request: Request, lengths: Sequence[int]) -> float:

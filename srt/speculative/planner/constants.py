@@ -33,11 +33,13 @@ LONG_SHOT_SHARE = 0.25  # of the budget: for a drafter's offers that lose, and a
 MAX_OFFER_COST = 0.25  # of a round. Any more is a stall, which must not earn a drafter a long rest
 MAX_TRIAL_COST = 1.5  # of a trial on the cheapest request alone
 TRUSTED_ROUNDS = 16  # whose promised savings may be overdrawn, lest bad luck stop a good draft
+# Of a round, for a batch's catch-up that the funds do not cover. Less could be the trials' luck.
+MIN_SAVING_TO_BORROW = 0.2
 MAX_BANKED_ROUNDS = 16  # of plain decoding, so that a good hour does not pay for a bad one
 
 # Margins on the length of answers, in tokens
 
-FIRST_ANSWER, MIN_TOKENS_LEFT = 128, 8  # the first is assumed at launch
+FIRST_ANSWER, MIN_TOKENS_LEFT = 128, 8  # the first is assumed until an answer has ended
 ANSWERS_REMEMBERED = 32
 
 # The cost model, in logarithms: 0.1 is about 10%

@@ -70,6 +70,8 @@ def plan_round(load: Load, costs: CostModel, offers: Mapping[D, Offer], funds: F
             is_covered = new_debt <= funds.seconds + constants.TRUSTED_ROUNDS * promise
         else:
             is_covered = offer.catch_up + choice.seconds - plain <= _max_stake(funds)
+        if load.all_requests > 1 and offer.catch_up > max(funds.seconds, 0):
+            is_covered &= plain - drafting > constants.MIN_SAVING_TO_BORROW * plain
         if promise > 0 and is_covered:
             savings[drafter] = saving
             if promise > best:

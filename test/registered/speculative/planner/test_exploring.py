@@ -68,6 +68,13 @@ def test_short_answers_to_long_prompts_soon_get_no_catch_up(machine):
     assert sum(plain) / sum(bursts(machine, "good", 1, [400], (3, 6), count=12)) > 0.98
 
 
+@pytest.mark.parametrize(("limit", "is_read"), [(128, False), (4, True)])
+def test_one_short_answer_puts_off_the_next_catch_up_unless_it_was_cut(machine, limit, is_read):
+    machine.burst(engine := machine.start("good"), requests(1, limit, prompt=400), [4])
+    machine.burst(engine, requests(1, 128, prompt=400, seed=1), [6])
+    assert (sum(machine.rows("draft")) >= 400) == is_read
+
+
 def test_nothing_is_asked_or_tried_where_every_row_is_paid_in_full(machine, monkeypatch):
     machine.charge(monkeypatch, NgramDrafter, "draft", lambda *_: 1)
     work = requests(16, answer=200)

@@ -292,6 +292,15 @@ def test_a_plan_takes_the_best_offer_that_the_funds_cover(model, seconds, saved,
     assert (plan.winner and plan.winner[0], plan.trials.get("model", 0)) == expected
 
 
+@pytest.mark.parametrize(
+    ("tokens", "seconds", "is_taken"), [(1.35, 3, True), (1.35, 1, False), (1.9, 1, True)]
+)
+def test_a_batch_borrows_for_a_catch_up_only_if_the_gain_is_clear(tokens, seconds, is_taken):
+    offers, funds = {"model": forecast(tokens, catch_up=2)}, Funds(seconds, 0, tokens_left=400)
+    plan = plan_round(Load(4, 4, 0, 4), flat_costs(free_rows=12), offers, funds)
+    assert bool(plan.winner) == is_taken
+
+
 def test_costs_are_learned_by_rows_and_context_through_noise_and_stalls():
     def truth(rows, keys):
         return 2 * max(1, rows / 8) + keys * (4e-3 + 1e-5 * rows)
