@@ -10,10 +10,12 @@ from srt.managers.worker import speculation_builder
 from srt.model_executor.runner import ModelRunner
 from srt.sampling.params import SamplingParams
 from srt.speculative.planner import measure
+from srt.speculative.planner.cost import knot_rows
 from support.in_process import InProcess, draft_args
 from support.tiny_models import write_blurred_copy, write_model
 
 VOCAB_SIZE = 2000  # so that a text seldom repeats by chance
+TILE_HEIGHTS = (6, 14)  # whichever kernels the real machine has
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +49,9 @@ class Machine:
         monkeypatch.setattr(ModelRunner, "forward", timed_forward)
         for module in (speculation_builder, measure):
             monkeypatch.setattr(module, "perf_counter", lambda: self.now)
+        monkeypatch.setattr(
+            measure, "knot_rows", lambda _, has_experts: knot_rows(TILE_HEIGHTS, has_experts)
+        )
         monkeypatch.setattr(  # attention costs nothing here
             speculation_builder,
             "measure",
