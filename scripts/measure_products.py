@@ -63,7 +63,7 @@ def main() -> None:
         return len(memory)
 
     peaks = (ops.native.multiply_bytes, ops.native.multiply_bfloat16)
-    limits = [read_memory, *(partial(peak, PEAK_STEPS) for peak in peaks)]
+    limits: list[Callable[[], int]] = [read_memory, *(partial(it, PEAK_STEPS) for it in peaks)]
 
     def show(label: object, cells: Sequence[str]) -> None:
         print(f"{label!s:<12}", *(f"{cell:>19}" for cell in cells), flush=True)
