@@ -22,7 +22,7 @@ from support.backends import load_backend
 from support.ci_register import register_cpu_ci, register_cuda_ci, register_xpu_ci, run_file
 from support.oracle import assert_rows_close, naive_attention, on_host, visible_slots
 
-register_cpu_ci(est_time=20, suite="base-c-test-cpu")
+register_cpu_ci(est_time=45, suite="nightly-cpu", nightly=True)
 register_xpu_ci(est_time=60, suite="stage-a-test-1-gpu-xpu")
 register_cuda_ci(est_time=60, suite="base-b-test-1-gpu-small")
 

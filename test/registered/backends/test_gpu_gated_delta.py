@@ -27,7 +27,7 @@ from support.gated_delta import (
 )
 from support.oracle import assert_rows_close
 
-register_cpu_ci(est_time=25, suite="base-c-test-cpu")
+register_cpu_ci(est_time=25, suite="nightly-cpu", nightly=True)
 register_xpu_ci(est_time=60, suite="stage-a-test-1-gpu-xpu")
 register_cuda_ci(est_time=90, suite="base-b-test-1-gpu-small")
 
