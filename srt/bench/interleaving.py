@@ -13,6 +13,8 @@ from multiprocessing.pool import AsyncResult, ThreadPool
 from srt.utils.turn_taking import SIGNAL
 
 _TURN_SECONDS = 0.1  # and then to the end of the step
+# Only the worker is held. A burst must be tokenized in its own turn, and not slow the next server's.
+_FIRST_TURN_SECONDS = 1.0
 _POLL_SECONDS = 0.05
 
 
@@ -64,7 +66,7 @@ def interleave(tasks: Mapping[Gate, Callable[[], None]]) -> list[AsyncResult[Non
             gate.open()
             started = gate.clock()
             result = results[gate] = results.get(gate) or pool.apply_async(tasks[gate])
-            result.wait(_TURN_SECONDS)
+            result.wait(_TURN_SECONDS if seconds[gate] else _FIRST_TURN_SECONDS)
             gate.close(is_idle=result.ready)
             seconds[gate] += gate.clock() - started
     return [results[gate] for gate in tasks]

@@ -49,6 +49,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # a socket's path must be short
     monkeypatch.setenv(SOCKET_VARIABLE, "turns")
     monkeypatch.setattr(interleaving, "_TURN_SECONDS", 0.001)
+    monkeypatch.setattr(interleaving, "_FIRST_TURN_SECONDS", 0.001)
     monkeypatch.setattr(interleaving, "_POLL_SECONDS", 0.001)
     with socket.create_server("turns", family=socket.AF_UNIX) as listener:
         monkeypatch.setattr(interleaving, "time", machine := Machine(listener))
