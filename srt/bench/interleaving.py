@@ -13,7 +13,7 @@ from multiprocessing.pool import AsyncResult, ThreadPool
 from srt.utils.turn_taking import SIGNAL
 
 _TURN_SECONDS = 0.1  # and then to the end of the step
-# Only the worker is held. A burst must be tokenized in its own turn, and not slow the next server's.
+# Only the worker is held, so a burst must be tokenized in its own turn, or it slows the next.
 _FIRST_TURN_SECONDS = 1.0
 _POLL_SECONDS = 0.05
 
