@@ -23,7 +23,7 @@ from srt.models.weight_counts import layer_weight_count
 from srt.speculative.drafters.block.growth import BlockGrowth, BlockInputs, Context
 from srt.speculative.drafters.block.views import view_arrays
 from srt.speculative.drafters.model.acceptance import AcceptanceModel, first_kind
-from srt.speculative.drafters.model.base_model import BaseDraftModel, Expansion
+from srt.speculative.drafters.model.base_model import BaseDraftModel, Expansion, round_size
 from srt.speculative.drafters.model.expansion_policy import ExpansionPolicy
 from srt.speculative.drafters.model.features import FeatureStore
 from srt.speculative.drafters.model.logit_correction import LogitCorrection
@@ -94,16 +94,7 @@ class BlockModel(BaseDraftModel[BlockInputs]):
         ):
             self._store(context)
             context = Context(*(it[:0] for it in context))
-        size = DraftSize(
-            *(count, len(context.slots), rows, shape.nodes),
-            joined_nodes=max(map(len, joined)),
-            joined_depth=max(max(tree.depths) for tree in joined),
-            steps=shape.steps,
-            topk=shape.topk,
-            is_sampled=any(job.request.is_sampled for job in jobs),
-            is_calibrated=policy.probs is not None,
-            focus=(),
-        )
+        size = round_size(jobs, shape, policy, joined, rows=len(context.slots), rows_a_request=rows)
         padded = self._with_padding_requests(size)
         inputs, trunks = self._inputs(padded, jobs, context, policy, joined)
         nodes, probs, candidates = self.graphs.run(size, inputs, trunks)

@@ -37,7 +37,7 @@ class BlockDrafter(BaseModelDrafter[BlockModel]):
         expected = acceptance.expected[0, options - 1, : limits.shape.nodes]
         # Each token that a round brings has to be stored in the next.
         rows = count * (model.block_rows(0) + options + model.context_share * (1 + expected[:, -1]))
-        alike = [i for i in behind.argsort(kind="stable") if self._of(jobs[i]) is acceptance]
+        alike = self._trial_requests(jobs, behind, acceptance)
         trial_rows = model.block_rows(options[0]) + model.context_share * behind[alike]
         return Offer(
             counts=np.repeat(np.arange(limits.shape.nodes)[:, None], count, 1),

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from srt.managers.worker.requests import Job, Round
@@ -80,6 +81,12 @@ class BaseModelDrafter(Drafter, Generic[M]):
         for acceptance, name in zip(self._acceptance, ("greedy", "sampled"), strict=True):
             acceptance.load_state_dict(part_of(state, name))
         self.model.restore(CorrectionEvidence(**part_of(state, "correction")))
+
+    def _trial_requests(
+        self, jobs: Sequence[Job], behind: np.ndarray, acceptance: AcceptanceModel
+    ) -> list[int]:
+        """Those whose trials count for `acceptance`, the one that is least behind first."""
+        return [i for i in behind.argsort(kind="stable") if self._of(jobs[i]) is acceptance]
 
     def _of(self, job: Job) -> AcceptanceModel:
         return self._acceptance[job.request.is_sampled]

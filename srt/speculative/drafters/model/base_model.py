@@ -14,11 +14,13 @@ from srt.model_executor.readback import Readback
 from srt.model_executor.round_graphs import Example, RoundGraphs
 from srt.model_executor.runner import ModelRunner
 from srt.model_executor.staging import Inputs
+from srt.models.heads.base import Focus
 from srt.speculative.drafters.model.correction_fit import CorrectionEvidence
+from srt.speculative.drafters.model.expansion_policy import ExpansionPolicy
 from srt.speculative.drafters.model.logit_correction import LogitCorrection
 from srt.speculative.drafters.model.sizes import DraftSize
 from srt.speculative.planner.cost import Pass
-from srt.speculative.tree import Tree
+from srt.speculative.tree import HostTree, Tree, TreeShape
 from srt.speculative.verifier import Outcomes
 
 
@@ -27,6 +29,29 @@ class Expansion(NamedTuple):
     # [3, requests, size], of all that the model drafted: token ids, parents and kinds, as in
     # acceptance.py. Further requests are padding.
     candidates: Tensor
+
+
+def round_size(
+    jobs: Sequence[Job],
+    shape: TreeShape,
+    policy: ExpansionPolicy,
+    joined: Sequence[HostTree],
+    *,
+    rows: int,
+    rows_a_request: int,
+    focus: Focus = (),
+) -> DraftSize:
+    """With no padding."""
+    return DraftSize(
+        *(len(jobs), rows, rows_a_request, shape.nodes),
+        joined_nodes=max(map(len, joined)),
+        joined_depth=max(max(tree.depths) for tree in joined),
+        steps=shape.steps,
+        topk=shape.topk,
+        is_sampled=any(job.request.is_sampled for job in jobs),
+        is_calibrated=policy.probs is not None,
+        focus=focus,
+    )
 
 
 class BaseDraftModel(ABC, Generic[Inputs]):

@@ -21,7 +21,7 @@ from srt.models.heads.base import Focus, Head
 from srt.models.heads.correction_factors import NO_FACTORS, SMALL_MODEL_FACTORS, CorrectionFactors
 from srt.models.interface import Model
 from srt.speculative.drafters.model.acceptance import AcceptanceModel
-from srt.speculative.drafters.model.base_model import BaseDraftModel, Expansion
+from srt.speculative.drafters.model.base_model import BaseDraftModel, Expansion, round_size
 from srt.speculative.drafters.model.expansion_policy import ExpansionPolicy
 from srt.speculative.drafters.model.features import FeatureStore
 from srt.speculative.drafters.model.growth import DraftInputs, Extension, Growth, Levels
@@ -137,15 +137,9 @@ class DraftModel(BaseDraftModel[DraftInputs]):
         ]
         rows = [end - start for _, start, end in spans]
         texts = [job.request.token_ids for job in jobs]
-        size = DraftSize(
-            *(count, sum(rows), max(rows), shape.nodes),
-            joined_nodes=max(map(len, joined)),
-            joined_depth=max(max(tree.depths) for tree in joined),
-            steps=shape.steps,
-            topk=shape.topk,
-            is_sampled=any(job.request.is_sampled for job in jobs),
-            is_calibrated=is_calibrated,
-            focus=head.focus_for(texts, is_coarse=bool(self.graphs.sizes)) if head else (),
+        focus = head.focus_for(texts, is_coarse=bool(self.graphs.sizes)) if head else ()
+        size = round_size(
+            jobs, shape, policy, joined, rows=sum(rows), rows_a_request=max(rows), focus=focus
         )
         inputs, trunks = self._inputs(self._with_padding_requests(size), spans, policy, joined)
         nodes, probs, candidates = self.graphs.run(size, inputs, trunks)

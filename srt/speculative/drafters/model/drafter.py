@@ -34,8 +34,7 @@ class ModelDrafter(BaseModelDrafter[DraftModel]):
         first, *further = draft(count * np.array([_USUAL_ROWS, *TOPKS]), keys.sum(), count)
         missed = (behind - _MAX_USUAL_ROWS).clip(min=0)
         late = int(np.count_nonzero(missed))
-        # Only these requests' trials count for the acceptance model that decides for the batch.
-        alike = [i for i in behind.argsort(kind="stable") if self._of(jobs[i]) is acceptance]
+        alike = self._trial_requests(jobs, behind, acceptance)
         sizes, options = np.arange(limits.shape.nodes), self._options(jobs, limits)
         expected = acceptance.expected[:, :, sizes].reshape(len(_SHAPES), -1)
         return Offer(
