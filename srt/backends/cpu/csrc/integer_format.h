@@ -161,7 +161,7 @@ struct IntegerFormat {
   // Fetches ahead of the cycle that starts at a part's column `input`, and returns it.
   __attribute__((always_inline)) static const uint8_t* cycle_at(const uint8_t* codes, int input, const Prefetch& prefetch) {
     const int at = input / (4 * kCycleLines) * kCycleBytes;
-    for (int line = round_up(at, 64); line < at + kCycleBytes; line += 64) prefetch.fetch(codes + line);
+    for (int line = ceil_div(at, 64); 64 * line < at + kCycleBytes; ++line) prefetch.fetch(codes, line);
     return codes + at;
   }
 

@@ -78,7 +78,7 @@ __attribute__((noinline)) void multiply_tile(const uint32_t* x, const T* lines, 
     const uint32_t* const end = x + std::min<int64_t>(words, kRun);
 #pragma GCC unroll 1
     for (const uint32_t* word = x; word < end; ++word, lines += kLine<T>) {
-      for (int at = 0; at < kLineBytes; at += 64) prefetch.fetch((const char*)lines + at);
+      for (int line = 0; 64 * line < kLineBytes; ++line) prefetch.fetch(lines, line);
       const auto [first, second] = load_line(lines);
 #pragma GCC unroll 16
       for (int row = 0; row < Rows; ++row) {
@@ -102,7 +102,7 @@ void multiply_in_tiles(const uint32_t* x, int rows, const BFloat16* lines, int64
   if (lower) amx::load<2>(&sums[upper][0], kSumsBytes), amx::load<3>(&sums[upper][1], kSumsBytes);
   BFloat16 padded[kRun * kLine<BFloat16>];
   for (; words > 0; words -= kRun, x += rows * kRun, lines += std::size(padded), prefetch.advance(sizeof padded)) {
-    for (size_t at = 0; at < sizeof padded; at += 64) prefetch.fetch_far((const char*)lines + at);
+    for (size_t line = 0; 64 * line < sizeof padded; ++line) prefetch.fetch(lines, line);
     if (words < kRun) [[unlikely]] {  // what follows the panel could be NaN, or not there
       std::fill(std::copy_n(lines, words * kLine<BFloat16>, padded), std::end(padded), BFloat16{});
       lines = padded;

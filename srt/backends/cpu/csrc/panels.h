@@ -1,7 +1,8 @@
-// How both matrix products share out their work, and stream their weights.
+// How both matrix products share out their work.
 #pragma once
 
 #include "kernels.h"
+#include "prefetch.h"
 #include "thread_pool.h"
 
 namespace alula {
@@ -68,42 +69,5 @@ inline std::byte* room_for_rows(int64_t bytes) {
   memory.resize(std::max<size_t>(memory.size(), ceil_div(bytes, sizeof(Vec))));
   return (std::byte*)memory.data();
 }
-
-// Keeps memory busy while a tile of rows works through a panel. A lone tile fetches just ahead of
-// itself. Several tiles each fetch a share of the next panel, since all but the first find theirs
-// in cache.
-class Prefetch {
- public:
-  Prefetch(const void* start, int64_t bytes_read, const void* next_panel, int64_t tile, int64_t tiles)
-      : lead_(tiles == 1 ? kAhead : uintptr_t(next_panel) - uintptr_t(start) + bytes_read * tile / tiles),
-        lag_(((tiles - 1) << kFraction) / tiles) {
-    // Fetching just ahead does not get over a gap, such as that between two experts.
-    if (tiles == 1 && uintptr_t(next_panel) != uintptr_t(start) + bytes_read) prefetch_bytes(next_panel, kAhead);
-  }
-
-  // Into L2 alone.
-  __attribute__((always_inline)) void fetch_far(const void* now) const { __builtin_prefetch((const char*)(uintptr_t(now) + lead_), 0, 2); }
-
-  // Call for each 64 bytes that are read at `now`,
-  __attribute__((always_inline)) void fetch(const void* now) const {
-    fetch_far(now), __builtin_prefetch((const char*)now + kAhead / 4, 0, 3);
-  }
-
-  // and this after each few hundred.
-  void advance(uint64_t bytes) { lead_ -= bytes * lag_ >> kFraction; }
-
-  // Both, and moves `now` on.
-  template <int Bytes>
-  __attribute__((always_inline)) void pass(const uint8_t*& now) {
-    for (int line = 0; line < Bytes; line += 64) fetch(now + line);
-    now += Bytes, advance(Bytes);
-  }
-
- private:
-  static constexpr int64_t kAhead = 4096;
-  static constexpr int kFraction = 6;  // fixed-point bits
-  uint64_t lead_;                      // from what is read to what is fetched
-  uint64_t lag_;                       // what the lead loses for each byte read
-};
 
 }  // namespace alula

@@ -1,6 +1,7 @@
 #include "peaks.h"
 
 #include "dot_products.h"
+#include "prefetch.h"
 #include "thread_pool.h"
 
 #if defined(__AMX_TILE__)
@@ -50,10 +51,11 @@ int64_t repeat(int64_t steps, int depth, const Add& add) {
 }  // namespace
 
 void read_memory(const uint8_t* start, int64_t size) {
-  constexpr int64_t kTaskBytes = 64 << 10, kAhead = 4096;
+  constexpr int64_t kTaskBytes = 64 << 10;
+  const Prefetch prefetch(start, size, start + size, 0, 1);
   parallel_for(ceil_div(size, kTaskBytes), [&](int64_t task) {
     for (int64_t at = task * kTaskBytes; at < std::min(size, (task + 1) * kTaskBytes); at += 64) {
-      __builtin_prefetch(start + at + kAhead, 0, 2), __builtin_prefetch(start + at + kAhead / 4, 0, 3);
+      prefetch.fetch(start + at);
       [[maybe_unused]] const uint8_t byte = *(const volatile uint8_t*)(start + at);
     }
   });
