@@ -54,8 +54,8 @@ def passes(name: str, kv_type: str, args: argparse.Namespace) -> list[Callable[[
         state = StateUse(*read, {context: 3}, own.tolist())
         root = Segment(slots[: context + 1], [token_ids[context]], 1, state)
         drafts, spare = Tree.upload(DEVICE, [tree]), DEVICE.upload(own[None, 1:])
-        nodes = node_rows(drafts.indices, drafts.max_depth, spare) if rows > 1 else None
-        return partial(runner.forward, build_batch(DEVICE, [root], nodes))
+        nodes = node_rows(backend.ops, drafts.indices, drafts.max_depth, spare)
+        return partial(runner.forward, build_batch(DEVICE, [root], nodes if rows > 1 else None))
 
     return [round_of(rows) for rows in args.rows]
 

@@ -10,6 +10,11 @@ EMPTY_STATE = 0  # the state slot that holds no token, and is never written
 NOT_KEPT = 0  # the input row that is never read
 
 
+def path_width(max_depth: int) -> int:
+    """For the branches of a recorded pass. Few widths make few tapes."""
+    return 16 * (1 + max(max_depth - 1, 0) // 16)
+
+
 @dataclass(frozen=True)
 class StateLayout:
     """What a recurrent layer reads and writes. Tensors are as in TreeLayout, with 0 for padding.
@@ -81,6 +86,13 @@ class TreeLayout:
     window: int | None = None  # a row at position p sees only the keys after position p - window
     states: StateLayout | None = None  # for a model with recurrent layers
     window_slots: WindowSlots | None = None  # if layers with a window have a pool of their own
+    # [rows]. Where trunks leave part of their texts out, `positions` only count the keys.
+    text_positions: Tensor | None = None
+
+    def for_rope(self) -> Self:
+        if self.text_positions is None:
+            return self
+        return replace(self, positions=self.text_positions)
 
     def within(self, window: int) -> Self:
         """The layout that a layer with this window gives its kernels."""

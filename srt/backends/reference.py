@@ -11,19 +11,20 @@ from torch import Tensor
 
 from srt.backends import int8_kv
 from srt.backends.activation import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
-from srt.backends.draft_ops import DraftOps
 from srt.backends.expert_variant import PLAIN_EXPERTS, ExpertVariant
 from srt.backends.gated_delta import GatedDeltaCache, GatedDeltaWeights, gated_delta
+from srt.backends.growth_ops import GrowthOps
 from srt.backends.int8_kv import KV
 from srt.backends.layout import TreeLayout
 from srt.backends.matrix_ops import MatrixOps
 from srt.backends.matrix_ops import Weight as Weight
 from srt.backends.noise import gumbel_noise
+from srt.backends.tree_ops import TreeOps
 
 _MAX_SCORES = 1 << 25  # of attention, at a time
 
 
-class Ops(MatrixOps, DraftOps):
+class Ops(MatrixOps, GrowthOps, TreeOps):
     """Subclasses override the ops that they have a kernel for."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -215,11 +216,6 @@ class Ops(MatrixOps, DraftOps):
             seen = int8_kv.load(keys, slots), int8_kv.load(values, slots)
             result[rows] = _masked_attention(queries[rows].float(), *seen, visible, sinks)
         return result
-
-    def top_tokens(self, logits: Tensor, count: int, temperature: float) -> tuple[Tensor, Tensor]:
-        """Each row's likeliest tokens, best first: (float32 probabilities, ids), [rows, count]."""
-        probs, token_ids = torch.softmax(logits.float() / temperature, dim=-1).topk(count)
-        return probs, token_ids
 
     def best_token(self, logits: Tensor) -> Tensor:
         """Each row's first likeliest token, or -1 where the logits give no distribution."""

@@ -124,10 +124,11 @@ class Attention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
         if self.window:
             layout = layout.within(self.window)
         rotations = loaded.rotations.of(self)  # which also apply `scale`
+        placed = layout.for_rope()
         if self.kv_source is None:
-            queries = ops.rope_store(qkv, rotations, keys, values, layout)
+            queries = ops.rope_store(qkv, rotations, keys, values, placed)
         else:
-            queries = ops.rope(qkv.unflatten(1, (-1, self.head_size)), rotations, layout.positions)
+            queries = ops.rope(qkv.unflatten(1, (-1, self.head_size)), rotations, placed.positions)
         sinks = weights.get("sinks")
         attended = loaded.backend.attend(queries, keys, values, seen or layout, sinks).flatten(1)
         if self.has_gate:

@@ -197,7 +197,6 @@ class StepPlan(Message):
     released: list[int]  # requests to forget, before the admissions are read
     admissions: list[Admission]
     assignments: list[Assignment]
-    waiting: int = 0  # requests that are not yet admitted
     retracted: list[int] = []  # those of `released` that have not ended
     forget_texts: bool = False  # drop what drafters share between requests
     tokenizer_json: str | None = None  # sent once, before any grammar

@@ -6,7 +6,7 @@ passes, and serves from `round_graphs`.
 
 import logging
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,7 +32,14 @@ class GraphSize(NamedTuple):
     branch_width: int
     feature_width: int
     has_states: bool
+    has_text_positions: bool
+    variant: Hashable
     views: tuple[tuple[int, int, int | None], ...]  # each one's branch width, requests and window
+
+
+class Graph(NamedTuple):
+    inputs: Batch
+    replay: Callable[[], ModelOutput]
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,8 @@ class GraphPolicy:
             branch_width=layout.branch_slots.shape[1],
             feature_width=0 if batch.features is None else batch.features.shape[1],
             has_states=layout.states is not None,
+            has_text_positions=layout.text_positions is not None,
+            variant=batch.variant,
             views=tuple(
                 (it.branch_slots.shape[1], len(it.row_starts) - 1, it.window) for it in batch.views
             ),
@@ -81,9 +90,7 @@ class GraphCache:
         self._backend = backend
         self._policy = policy
         self._trunk_buffer, self._window_buffer = trunk_buffer, window_buffer
-        self._graphs: OrderedDict[GraphSize, tuple[Batch, Callable[[], ModelOutput]]] = (
-            OrderedDict()
-        )
+        self._graphs: OrderedDict[GraphSize, Graph] = OrderedDict()
         self._unproven = policy.pad  # a GPU's driver may drop a kernel from a graph, and not say
         self.failure: str | None = None  # why passes now run without graphs
 
@@ -94,33 +101,35 @@ class GraphCache:
         self._graphs.clear()
 
     def forward(self, batch: Batch) -> ModelOutput:
-        size = self._policy.size_for(batch)
-        if size and not self.failure and len(batch.layout.trunk_slots) <= len(self._trunk_buffer):
-            try:
-                return self._replay(batch, size)
-            except GraphError as error:
-                self.failure = str(error)
-                logger.warning("Going on without graphs, which is slower: %s", error)
+        try:
+            if graph := self.loaded(batch):
+                output = graph.replay()
+                if self._unproven and len(output.logits):
+                    self._compare_with_plain_pass(graph.inputs, output.logits)
+                return output
+        except GraphError as error:
+            self.failure = str(error)
+            logger.warning("Going on without graphs, which is slower: %s", error)
         return self._forward(batch)
 
-    def _replay(self, batch: Batch, size: GraphSize) -> ModelOutput:
+    def loaded(self, batch: Batch) -> Graph | None:
+        """The graph that runs `batch`, if any, with the batch in its inputs."""
+        size = self._policy.size_for(batch)
+        if not size or self.failure or len(batch.layout.trunk_slots) > len(self._trunk_buffer):
+            return None
         if size not in self._graphs:
             self._graphs[size] = self._record(size)
         self._graphs.move_to_end(size)
-        static, replay = self._graphs[size]
+        graph = self._graphs[size]
         if len(self._graphs) > self._policy.max_graphs:
             self._graphs.popitem(last=False)
+        _copy(batch, graph.inputs)
+        return graph
 
-        _copy(batch, static)
-        output = replay()
-        if self._unproven and len(output.logits):
-            self._compare_with_plain_pass(static, output.logits)
-        return output
-
-    def _record(self, size: GraphSize) -> tuple[Batch, Callable[[], ModelOutput]]:
+    def _record(self, size: GraphSize) -> Graph:
         """Records on zeros, so work that runs but is not recorded cannot pass for right."""
         static = self._static_batch(size)
-        return static, self._backend.record(lambda: self._forward(static))
+        return Graph(static, self._backend.record(lambda: self._forward(static)))
 
     def _compare_with_plain_pass(self, static: Batch, logits: Tensor) -> None:
         self._unproven = False
@@ -148,6 +157,7 @@ class GraphCache:
             max_rows=size.rows_a_request,
             states=StateLayout(*map(zeros, lengths)) if size.has_states else None,
             window_slots=window_slots,
+            text_positions=zeros(size.rows) if size.has_text_positions else None,
         )
         features = torch.zeros(
             size.rows, size.feature_width, dtype=ops.activation_dtype, device=ops.device
@@ -157,7 +167,7 @@ class GraphCache:
             for width, n, window in size.views
         )
         inputs = (zeros(size.rows), layout, zeros(size.outputs))
-        return Batch(*inputs, features if size.feature_width else None, views)
+        return Batch(*inputs, features if size.feature_width else None, views, size.variant)
 
 
 def _copy_view(given: TreeLayout | View, held: TreeLayout | View) -> None:
@@ -174,6 +184,8 @@ def _copy(batch: Batch, static: Batch) -> None:
     if static.features is not None and batch.features is not None:
         static.features.copy_(batch.features)
     held.slots.copy_(given.slots)
+    if held.text_positions is not None and given.text_positions is not None:
+        held.text_positions.copy_(given.text_positions)
     _copy_view(given, held)
     for pair in zip(batch.views, static.views, strict=True):
         _copy_view(*pair)

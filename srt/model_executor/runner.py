@@ -6,7 +6,7 @@ import torch
 
 from srt.backends.base import AttentionBackend
 from srt.model_executor.device import Device
-from srt.model_executor.graphs import GraphCache, GraphPolicy
+from srt.model_executor.graphs import Graph, GraphCache, GraphPolicy
 from srt.model_executor.kv_pool import allocate_caches
 from srt.model_executor.round_graphs import GraphLimits
 from srt.model_executor.state_pool import NO_STATES, StatePool
@@ -71,9 +71,17 @@ class ModelRunner:
 
     def forward(self, batch: Batch) -> ModelOutput:
         """The output is valid until the next pass of any runner on this backend."""
-        if self.windows and not batch.layout.window_slots:  # other ranks get them from rank 0
-            batch = replace(batch, layout=self.windows.translate(batch.layout))
+        batch = self._with_window_slots(batch)
         return self._run(batch) if self.graphs is None else self.graphs.forward(batch)
+
+    def graph_for(self, batch: Batch) -> Graph | None:
+        """With the batch in its inputs, for a caller that changes them between replays."""
+        return None if self.graphs is None else self.graphs.loaded(self._with_window_slots(batch))
+
+    def _with_window_slots(self, batch: Batch) -> Batch:
+        if self.windows and not batch.layout.window_slots:  # other ranks get them from rank 0
+            return replace(batch, layout=self.windows.translate(batch.layout))
+        return batch
 
     def _run(self, batch: Batch) -> ModelOutput:
         return self.model.forward(batch, self.caches)

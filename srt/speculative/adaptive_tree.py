@@ -59,9 +59,6 @@ class AdaptiveTree(Speculation):
         unavoidable = resting if self._asked else spent
         self._settle_offers(spent - self._proposing)
         gained = self._gain(outcomes) - self._cost(spent - unavoidable, self._proposing)
-        # In its first step, a request that seems alone may be the first of a burst.
-        if len(round.jobs) == self._running == 1 and not (round.waiting or round.drafting):
-            gained -= self._prefill_lone_prompt(round.jobs[0])
         self._account.settle(self.plain_seconds, gained, upkeep=unavoidable + self._observing)
         self._unsaved_rounds += 1
         self._running = len(round.jobs)
@@ -178,19 +175,3 @@ class AdaptiveTree(Speculation):
             probs = tree.probs[:, 1:].tolist()
             counts = choose(self._load, self._costs, Offer.of_drafts(probs, self._proposing)).counts
         return Drafts.of(tree, counts, jobs)
-
-    def _prefill_lone_prompt(self, job: Job) -> float:
-        """So that its answer flows evenly. Under load, drafters wait until they are needed.
-
-        Returns the seconds that it took.
-        """
-        load, started = Load(1, 1, len(job.request.token_ids), 1), self.clock()
-        limits, funds = self._limits(load, self.spare_slots), self._funds(load, [job])
-        for drafter in self.drafters:
-            if drafter.has_kv and job.request.wants_drafts:
-                offers = {drafter: drafter.offer([job], limits)}
-                if plan_round(load, self._costs, offers, funds).winner:
-                    drafter.prefill([job])
-        seconds = self._cost(spent := self.clock() - started, proposing=spent)
-        self._account.lend([job.request], seconds)
-        return seconds

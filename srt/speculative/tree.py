@@ -5,15 +5,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from srt.backends.tree_ops import ABSENT, TreeOps, Trees
 from srt.model_executor.batch import Nodes
 from srt.model_executor.device import Device
 from srt.model_executor.staging import Array, Filled, stage
 from srt.speculative.origin import Origin
-
-ABSENT = -1.0  # the probability of a column that holds no node
 
 
 class TreeShape(NamedTuple):
@@ -117,41 +115,32 @@ class Tree:
     def size(self) -> int:
         return self.indices.shape[2]
 
-    def best(self, size: int) -> "Tree":
-        """The `size` likeliest nodes, likeliest first. No child is likelier than its parent and
-        ties go to the earlier column, so they form a tree, and so does any leading part."""
-        probs, order = self.probs.sort(dim=1, descending=True, stable=True)
-        kept = order[:, :size]
-        new_columns = torch.arange(kept.shape[1], device=kept.device).expand_as(kept)
-        column_of = torch.zeros_like(order).scatter_(1, kept, new_columns)
-        indices = self.indices.gather(2, kept.expand(4, -1, -1))
-        indices[1] = column_of.gather(1, indices[1])
-        return Tree(indices, probs, self.max_depth, self.min_drafts).leading(size)
+    @property
+    def tensors(self) -> Trees:
+        return Trees(self.indices, self.probs)
+
+    def merged(self, ops: TreeOps, other: "Tree") -> "Tree":
+        """With a drafter's that is trusted less. A prediction's and a grammar's drafts are counted
+        as theirs, whoever else found them."""
+        if other.size == 1:
+            return self
+        depths, labels = (self.max_depth, other.max_depth), (Origin.PREDICTION, Origin.GRAMMAR)
+        both = ops.merge_trees(self.tensors, other.tensors, depths, *labels)
+        return Tree(*both, max(depths), [*map(max, self.min_drafts, other.min_drafts)])
+
+    def best(self, ops: TreeOps, size: int) -> "Tree":
+        """The `size` likeliest nodes, likeliest first. Any leading part of them is a tree."""
+        return self._cut_to(ops.best_nodes(self.tensors, size), size)
 
     def leading(self, size: int) -> "Tree":
-        return Tree(
-            self.indices[:, :, :size],
-            self.probs[:, :size],
-            min(self.max_depth, size - 1),
-            [min(drafts, size - 1) for drafts in self.min_drafts],
-        )
+        return self._cut_to(self.tensors.leading(size), size)
+
+    def _cut_to(self, nodes: Trees, size: int) -> "Tree":
+        drafts = [min(drafts, size - 1) for drafts in self.min_drafts]
+        return Tree(*nodes, min(self.max_depth, size - 1), drafts)
 
 
-def branch_width(max_depth: int) -> int:
-    """A power of two, since few widths make few tapes."""
-    return 1 << max(max_depth - 1, 0).bit_length()
-
-
-def node_rows(indices: Tensor, max_depth: int, slots: Tensor) -> Nodes:
+def node_rows(ops: TreeOps, indices: Tensor, max_depth: int, slots: Tensor) -> Nodes:
     """A Tree's nodes below the root as rows of a pass; node i takes slots[:, i - 1]."""
-    token_ids, parents, depths, _ = indices
-    requests, drafts = slots.shape
-    width = branch_width(max_depth)
-    # [requests, steps up * drafts]. Each turn doubles the steps, and how far `parents` reach.
-    above = torch.arange(1, 1 + drafts, device=slots.device).expand_as(slots)
-    while above.shape[1] < width * drafts:
-        above, parents = torch.cat([above, parents.gather(1, above)], 1), parents.gather(1, parents)
-    slot_of = torch.nn.functional.pad(slots, (1, 0))
-    at, values = (it.gather(1, above).view(requests, width, drafts).mT for it in (depths, slot_of))
-    paths = slots.new_zeros(requests, drafts, 1 + width).scatter_(2, at, values)  # by depth
-    return Nodes(token_ids[:, 1:], slots, depths[:, 1:], paths[:, :, 1:])
+    paths = ops.node_paths(indices, max_depth, slots)
+    return Nodes(indices[0, :, 1:], slots, indices[2, :, 1:], paths)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from srt.backends.draft_ops import paired_logits
+from srt.backends.correction_ops import paired_logits
 from srt.models.config import ModelConfig
 from srt.models.decoder import open_checkpoint, read_embedding, read_final_norm, read_unembedding
 from srt.models.heads.base import Tensors

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.autograd.functional import hessian, jacobian
 
-from srt.backends.draft_ops import FADING, recall_terms
+from srt.backends.correction_ops import FADING, recall_terms
+from srt.backends.draft_sampler import SCORE_TEMPERATURE
 from srt.models.heads.formats.graft import RECALL, RECALL_SHAPE
-from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
 from srt.training.examples import ANSWER_WEIGHT, Example
 from srt.training.trainer import Parameters
 

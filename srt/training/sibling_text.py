@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
+from srt.backends.draft_sampler import SCORE_TEMPERATURE
 from srt.tokenization.translation import Translation
 from srt.training.examples import Example
 from srt.training.starts import MAX_TOKENS

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from srt.backends.cpu import supported_instruction_sets
+from srt.backends.draft_sampler import SCORE_TEMPERATURE
 from srt.layers.rope_tables import RotationTables
 from srt.models.config import ModelConfig
 from srt.models.decoder import read_final_norm
 from srt.models.heads.base import Tensors
 from srt.models.heads.configs import HeadConfig, TrainedFor
-from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
 from srt.tokenization.translation import Translation
 from srt.training.examples import ANSWER_WEIGHT, Example
 from srt.training.starts import MAX_TOKENS

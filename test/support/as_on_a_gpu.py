@@ -1,7 +1,7 @@
 """Makes the CPU take a GPU's path through the Python, graphs included. A GPU stays as it is."""
 
 from contextlib import ExitStack, nullcontext
-from inspect import getmembers, isfunction
+from inspect import isfunction
 from unittest.mock import Mock
 
 import pytest
@@ -9,7 +9,8 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from srt.backends.base import AttentionBackend
-from srt.backends.draft_ops import DraftOps
+from srt.backends.cpu.draft_ops import NativeDraftOps
+from srt.backends.reference import Ops
 from srt.model_executor.device import Cpu, open_device
 from support.backends import load_backend
 from support.ci_register import TEST_DEVICE
@@ -45,8 +46,9 @@ def act_as_a_gpu(monkeypatch, name=BACKEND):
     if not open_device(TEST_DEVICE).has_graphs:
         pytest.skip("this PyTorch has no graphs for the device")
     backend = load_backend(name, torch.float32, deterministic=True)
-    for op, reference in getmembers(DraftOps, isfunction):  # only a CPU has kernels for these
-        monkeypatch.setattr(type(backend.ops), op, reference)
+    for op, kernel in vars(NativeDraftOps).items():  # only a CPU has kernels for these
+        if isfunction(kernel):
+            monkeypatch.setattr(type(backend.ops), op, getattr(Ops, op))
     watch_kernels(monkeypatch, type(backend.ops))
     if TEST_DEVICE != "cpu":
         return

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 from srt.managers.worker.requests import Request
 from srt.sampling.params import SamplingParams
-from srt.speculative.drafters.model import growth
+from srt.speculative.drafters.model.levels import LevelPasses
 from srt.speculative.tree import Tree
 from support.ci_register import TEST_DEVICE
 from support.in_process import InProcess, draft_args, tree_args
@@ -72,10 +72,11 @@ class WatchedHead(InProcess):
             self.proposals.append(Proposal([list(job.request.token_ids) for job in jobs]))
             with (
                 patch.object(Request, "is_sampled", False),  # the references add no noise
-                patch.object(growth, "merge", wraps=growth.merge) as merge,
+                patch.object(LevelPasses, "recorded", return_value=None),  # a tape has no `forward`
+                patch.object(Tree, "merged", autospec=True, side_effect=Tree.merged) as merged,
             ):
                 expansion = expand(jobs, *rest)
-            self.proposals[-1].tree = merge.call_args.args[0]
+            self.proposals[-1].tree = merged.call_args.args[0]
             return expansion
 
         def watched_observe(outcomes, logits):

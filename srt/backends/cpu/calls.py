@@ -1,8 +1,9 @@
 """Calls into the C++ kernels, made at once or recorded on a tape."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
@@ -13,6 +14,17 @@ from srt.backends.cpu.memory import TapeMemory
 from srt.backends.cpu.threads import start_pool
 from srt.backends.device_graphs import Result
 from srt.backends.reference import Ops
+
+
+@dataclass(frozen=True)
+class Replay(Generic[Result]):
+    tape: Any
+    result: Result
+    kept_alive: object
+
+    def __call__(self) -> Result:
+        self.tape.replay()
+        return self.result
 
 
 class NativeOps(Ops):
@@ -36,12 +48,7 @@ class NativeOps(Ops):
         finally:
             tape = self._kernels.stop_recording()
             self._tape_memory = None
-
-        def replay(_kept_alive: object = (memory, run)) -> Result:
-            tape.replay()
-            return result
-
-        return replay
+        return Replay(tape, result, (memory, run))
 
     def _run(self, kernel: Callable[..., None], shape: tuple[int, ...], *inputs: Any) -> Tensor:
         """New activations of this shape, which the kernel takes last and fills."""
@@ -54,6 +61,14 @@ class NativeOps(Ops):
         return torch.empty(*shape) if tape is None else tape.allocate(*shape)
 
 
-def call(kernel: Callable[..., None], *arguments: Any) -> None:
+def call(kernel: Callable[..., Any], *arguments: Any) -> Any:
+    return kernel(*map(_for_kernels, arguments))
+
+
+def _for_kernels(value: Any) -> Any:
     # A capsule costs a microsecond; letting nanobind ask the tensor for one costs ten times that.
-    kernel(*[to_dlpack(value) if isinstance(value, Tensor) else value for value in arguments])
+    if isinstance(value, Tensor):
+        return to_dlpack(value)
+    if isinstance(value, tuple):
+        return (*map(_for_kernels, value),)
+    return value.tape if isinstance(value, Replay) else value

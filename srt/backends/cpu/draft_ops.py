@@ -1,10 +1,13 @@
-"""The ops between a draft's passes, on the C++ kernels. None is recorded on a tape."""
+"""The ops of drafting, on the C++ kernels. None is recorded on a tape."""
 
 import torch
 from torch import Tensor
 
+from srt.backends.correction_ops import Correction, Followers, Rejected
 from srt.backends.cpu.calls import NativeOps, call
-from srt.backends.draft_ops import Candidates, Followers, Leaves, Rejected
+from srt.backends.growth_ops import GrowthPlan, Levels
+from srt.backends.layout import path_width
+from srt.backends.tree_ops import Trees
 
 
 class NativeDraftOps(NativeOps):
@@ -32,38 +35,49 @@ class NativeDraftOps(NativeOps):
         return rejected
 
     def correct_logits(
-        self,
-        logits: Tensor,
-        pairs: Tensor,
-        factors: Tensor,
-        recalled: Tensor,
-        rejected: Rejected,
-        leaf_ids: Tensor,
-        share: Tensor,
+        self, logits: Tensor, correction: Correction, leaf_ids: Tensor, depth: int
     ) -> Tensor:
-        inputs = (pairs, factors, recalled, *rejected, leaf_ids.contiguous(), share)
-        call(self.native.correct_logits, logits := logits.contiguous(), *inputs)
+        logits = logits.contiguous()
+        call(self.native.correct_logits, logits, correction, leaf_ids.contiguous(), depth)
         return logits
 
-    def add_children(
-        self,
-        tree: Candidates,
-        first: int,
-        parents: Tensor,
-        children: Followers,
-        bounds: Tensor,
-        band_probs: Tensor | None,
-    ) -> None:
-        call(self.native.add_children, *tree, first, parents, *children, bounds, band_probs)
+    def grow_trees(
+        self, plan: GrowthPlan, logits: Tensor, root_ids: Tensor, levels: Levels
+    ) -> tuple[Trees, int]:
+        level = levels.recorded() if plan.steps > 1 else None
+        if plan.steps > 1 and level is None:
+            return super().grow_trees(plan, logits, root_ids, levels)
+        trees = _new_trees(len(logits), plan.columns(plan.steps))
+        depth = call(self.native.grow_trees, plan, logits, root_ids, level, trees)
+        return trees.leading(plan.columns(depth)), depth
 
-    def choose_leaves(
-        self, tree: Candidates, first: int, topk: int, paths: Tensor, slots: Tensor, depth: int
-    ) -> Leaves:
-        requests, _, width = paths.shape
-        indices, probs = paths.new_empty(4, requests, topk), torch.empty(requests, topk)
-        new_paths = paths.new_empty(requests, topk, width)
-        call(
-            self.native.choose_leaves, *tree, first, paths, slots, depth, indices, probs, new_paths
-        )
-        columns, token_ids, parents, own_slots = indices.unbind()
-        return Leaves(columns, token_ids, parents, own_slots, probs, new_paths)
+    def merge_trees(
+        self,
+        first: Trees,
+        second: Trees,
+        depths: tuple[int, int],
+        first_claiming: int,
+        forced_label: int,
+    ) -> Trees:
+        both = _new_trees(len(first.probs), first.size + second.size - 1)
+        inputs = (_contiguous(first), _contiguous(second), int(first_claiming), int(forced_label))
+        call(self.native.merge_trees, *inputs, both)
+        return both
+
+    def best_nodes(self, trees: Trees, size: int) -> Trees:
+        best = _new_trees(len(trees.probs), min(size, trees.size))
+        call(self.native.best_nodes, _contiguous(trees), best)
+        return best
+
+    def node_paths(self, indices: Tensor, max_depth: int, slots: Tensor) -> Tensor:
+        paths = slots.new_empty(*slots.shape, path_width(max_depth))
+        call(self.native.node_paths, indices.contiguous(), slots.contiguous(), paths)
+        return paths
+
+
+def _new_trees(requests: int, size: int) -> Trees:
+    return Trees(torch.empty(4, requests, size, dtype=torch.int64), torch.empty(requests, size))
+
+
+def _contiguous(trees: Trees) -> Trees:
+    return Trees(trees.indices.contiguous(), trees.probs.contiguous())

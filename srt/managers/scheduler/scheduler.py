@@ -179,10 +179,7 @@ class Scheduler:
         if not (assignments or self._released or self._grammars.needs_a_step):
             return None
         self._in_flight = {assignment.request_id: assignment for assignment in assignments}
-        waiting = len(self._waiting)
-        plan = StepPlan(
-            self._released, admissions, assignments, waiting, self._retracted, self._is_flushed
-        )
+        plan = StepPlan(self._released, admissions, assignments, self._retracted, self._is_flushed)
         self._released, self._retracted, self._is_flushed = [], [], False
         plan.new_grammars, plan.dropped_grammars = new_grammars, self._grammars.take_dropped()
         if new_grammars and not self._worker_has_tokenizer:

@@ -15,6 +15,7 @@ from torch import Tensor
 from srt.backends.base import AttentionBackend
 from srt.backends.device_graphs import between_graphs
 from srt.backends.layout import StateLayout, TreeLayout, WindowSlots
+from srt.backends.tree_ops import branch_width
 from srt.managers.worker.pass_sizes import PassSize, pass_sizes
 from srt.model_executor.batch import build_batch, with_states
 from srt.model_executor.device import Device
@@ -25,7 +26,6 @@ from srt.models.config import ModelConfig
 from srt.models.interface import Batch, LayerCache, Model, ModelOutput
 from srt.models.shard import Shard
 from srt.speculative.rehearsal import even_shares, made_up_jobs, made_up_states
-from srt.speculative.tree import branch_width
 
 _MAX_ROWS = 64  # each size takes two graphs a layer, and with more rows launches matter less
 

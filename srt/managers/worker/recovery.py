@@ -11,7 +11,7 @@ from srt.model_executor.device import is_out_of_memory
 logger = logging.getLogger(__name__)
 
 
-def run_within_memory(runner: StepRunner, jobs: Sequence[Job], waiting: int) -> RoundResult:
+def run_within_memory(runner: StepRunner, jobs: Sequence[Job]) -> RoundResult:
     """A job that does not fit even alone and with no drafts gets no outcome.
 
     A pass writes only to its own slots and states, so it can be repeated. Drafts and neighbours
@@ -20,7 +20,7 @@ def run_within_memory(runner: StepRunner, jobs: Sequence[Job], waiting: int) -> 
     had_drafts = any(job.spare_slots for job in jobs)
     try:
         with runner.kept_inputs.step():
-            return runner.run_round(jobs, waiting)
+            return runner.run_round(jobs)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -37,7 +37,7 @@ def run_within_memory(runner: StepRunner, jobs: Sequence[Job], waiting: int) -> 
 
     half = len(jobs) // 2
     parts = [jobs[:half], jobs[half:]] if half else [jobs] * had_drafts
-    results = [run_within_memory(runner, part, waiting) for part in parts]
+    results = [run_within_memory(runner, part) for part in parts]
     return RoundResult(
         {job: outcome for result in results for job, outcome in result.outcomes.items()},
         sum(result.draft_seconds for result in results),

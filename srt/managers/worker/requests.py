@@ -96,14 +96,13 @@ class Round:
     drafting: list[Job]  # want a tree, and have room for one
     answering: list[Job]  # reach their root
     jobs: list[Job]
-    waiting: int  # requests that are not yet admitted
     readback: Readback = field(default_factory=Readback)
 
     @classmethod
-    def of(cls, jobs: Sequence[Job], waiting: int) -> Self:
+    def of(cls, jobs: Sequence[Job]) -> Self:
         order = sorted(jobs, key=lambda job: (not job.reaches_root, not job.can_draft))
         answering = [job for job in order if job.reaches_root]
-        return cls([job for job in answering if job.can_draft], answering, order, waiting)
+        return cls([job for job in answering if job.can_draft], answering, order)
 
     @property
     def room(self) -> int:

@@ -54,14 +54,14 @@ class StepRunner:
         before the first request."""
         self.speculation.capture(self._pass.capture)
 
-    def run_round(self, jobs: Sequence[Job], waiting: int) -> RoundResult:
+    def run_round(self, jobs: Sequence[Job]) -> RoundResult:
         """Prompt chunks and trees share the target's pass."""
         started = self.clock()
         if self.target.windows:
             self.target.windows.upload()
         if self.faults.begin_retry(started):
             self._restart_speculation()
-        round = Round.of(jobs, waiting)
+        round = Round.of(jobs)
         drafts = self.guarded(lambda speculation: speculation.draft(round))
         drafted = self.clock()
 

@@ -84,8 +84,8 @@ class TargetPass:
 
     def _run_on_device(self, size: PassSize, inputs: _Inputs, trunks: Tensor) -> list[Tensor]:
         """The logits, and `Verified.nodes`."""
-        trees = inputs.trees
-        nodes = node_rows(trees.indices, size.depth, trees.slots) if trees else None
+        trees, ops = inputs.trees, self._target.ops
+        nodes = node_rows(ops, trees.indices, size.depth, trees.slots) if trees else None
         output = self._target.forward(
             batch := assemble(inputs.rows, trunks, size.rows_a_request, nodes)
         )

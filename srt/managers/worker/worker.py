@@ -170,7 +170,7 @@ class Worker:
         if jobs:
             _share_grammar_time(jobs)
             _fit_drafts(jobs, self._states, self._step_limit)
-            outcomes, drafting, verifying = run_within_memory(runner, jobs, plan.waiting)
+            outcomes, drafting, verifying = run_within_memory(runner, jobs)
             for work, job in zip(assigned, jobs, strict=True):
                 progress[work.request_id] = self._commit(work, job, outcomes.get(job))
             other = runner.clock() - started - drafting - verifying

@@ -55,9 +55,6 @@ class Assistant(Head):
         normed, _ = self._ops.add_rms_norm(features, None, self._target_norm, eps)
         return self._ops.linear(normed, self._of_feature)
 
-    def carry(self, output: ModelOutput, rows: Tensor) -> Tensor:
-        return self._ops.linear(output.features[0][rows], self._of_output)
-
     def forward(self, batch: Batch, kv: Sequence[LayerCache]) -> ModelOutput:
         """`kv` is the target's. With clusters, the output's logits are those of the clusters."""
         assert batch.features is not None
@@ -69,12 +66,12 @@ class Assistant(Head):
         eps = self.config.norm_eps
         output, _ = ops.add_rms_norm(stream.update, stream.total, self._final_norm, eps)
         logits = ops.logits(ops.take_rows(output, batch.output_rows), self._output)
-        return ModelOutput(logits, (output,))
+        return ModelOutput(logits, (ops.linear(output, self._of_output), output))
 
     def logits(self, batch: Batch, output: ModelOutput) -> Tensor:
         if self._clustered is None:
             return output.logits
-        return self._clustered.of(output.features[0][batch.output_rows], output.logits)
+        return self._clustered.of(output.features[1][batch.output_rows], output.logits)
 
     def _centroids(self, clusters: Clusters, checkpoint: Checkpoint) -> Tensor:
         shape = (clusters.count, self.config.hidden_size)

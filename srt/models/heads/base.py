@@ -30,7 +30,8 @@ class HeadParts(NamedTuple):
 
 
 class Head(ABC):
-    """The row for token p takes the target's features at token p - 1."""
+    """The row for token p takes the target's features at token p - 1. A deeper draft, for which the
+    target has none, takes what its parent's row gave, if anything."""
 
     config: ModelConfig
     first_position = 0  # 1 for a head that has no row for the first token, which has no features
@@ -38,7 +39,7 @@ class Head(ABC):
     # position of the target's last key, whatever their depth, and there is nothing to catch up.
     has_kv = True
     token_map: Tensor | None = None  # the target's id for each of the head's logits
-    skips_tokens = False  # and gives them logits of -inf
+    skips_tokens = False  # and gives them logits of -inf, in `logits`
     correction: CorrectionFactors | None = None  # if it was trained with one
     focuses: Sequence[Focus] = ((),)  # few, since each has graphs of its own
 
@@ -46,20 +47,16 @@ class Head(ABC):
     def project(self, features: Tensor) -> Tensor:
         """The target's features [rows, layers * hidden] as `Batch.features`."""
 
-    def carry(self, output: ModelOutput, rows: Tensor) -> Tensor | None:
-        """`Batch.features` for children of `rows`, for which the target has computed nothing."""
-        return None
-
     def focus_for(self, texts: Sequence[Sequence[int]], is_coarse: bool) -> Focus:
         """For requests with these token ids. A coarse one is among `focuses`."""
         return ()
 
     def focus(self, focus: Focus) -> None:
-        """Before a round's passes. It may change `token_map`."""
+        """Before a round's passes. They have it as their variant. It may change `token_map`."""
         return
 
     def logits(self, batch: Batch, output: ModelOutput) -> Tensor:
-        """A pass's, with any that cannot be on a tape, such as those that depend on `focus`."""
+        """A pass's, which a head that skips tokens cannot have on a tape."""
         return output.logits
 
     @abstractmethod

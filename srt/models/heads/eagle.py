@@ -44,7 +44,7 @@ class _EagleHead(Head):
         if token_map is not None and not {"d2t", "lm_head.weight"} <= tensors.keys():
             unembedding = unembedding[token_map]
         self._unembedding = loader.pack(unembedding)
-        self._fc_bias = loader.bias(tensors.get("fc.bias", torch.zeros(1)))
+        self._fc_bias = loader.bias(tensors["fc.bias"]) if "fc.bias" in tensors else None
         self._norms = {
             name.removesuffix(".weight"): loader.vector(tensor)
             for name, tensor in tensors.items()
@@ -71,6 +71,9 @@ class _EagleHead(Head):
 
     def _logits(self, x: Tensor, batch: Batch) -> Tensor:
         return self._ops.logits(self._ops.take_rows(x, batch.output_rows), self._unembedding)
+
+    def _with_fc_bias(self, x: Tensor) -> Tensor:
+        return x if self._fc_bias is None else self._ops.add_bias(x, self._fc_bias)
 
     def _halves(self, matrix: Tensor) -> tuple[Weight, Weight]:
         left, right = matrix.chunk(2, dim=1)
@@ -124,16 +127,14 @@ class Eagle1Head(_EagleHead):
 
     def project(self, features: Tensor) -> Tensor:
         normed, _ = self._ops.add_rms_norm(features, None, self._target_norm, self._target.norm_eps)
-        return self._ops.linear(normed, self._fc_feature) + self._fc_bias
-
-    def carry(self, output: ModelOutput, rows: Tensor) -> Tensor:
-        return self._ops.linear(output.features[0][rows], self._fc_feature) + self._fc_bias
+        return normed
 
     def forward(self, batch: Batch, kv: Sequence[LayerCache]) -> ModelOutput:
         assert batch.features is not None
         ops = self._ops
         token = self._norm(ops.embed(batch.token_ids, self._embedding), "embedding_layernorm")
-        x = ops.add(ops.linear(token, self._fc_token), batch.features)
+        x = ops.add(ops.linear(token, self._fc_token), ops.linear(batch.features, self._fc_feature))
+        x = self._with_fc_bias(x)
         qkv = ops.linear(self._norm(x, "layers.0.input_layernorm"), self._qkv)
         output = self._norm(self._run_layers(qkv, x, batch, kv), "pre_lm_head_layernorm")
         return ModelOutput(self._logits(output, batch), (output,))
@@ -152,11 +153,7 @@ class Eagle3Head(_EagleHead):
             parts = features.split(self._head.target_hidden_size, dim=1)
             normed = [self._norm(part.contiguous(), f"fc_norm.{i}") for i, part in enumerate(parts)]
             features = torch.cat(normed, 1)
-        projected = self._ops.linear(features, self._fc)
-        return projected + self._fc_bias if self._head.fc_bias else projected
-
-    def carry(self, output: ModelOutput, rows: Tensor) -> Tensor:
-        return output.features[0][rows]
+        return self._with_fc_bias(self._ops.linear(features, self._fc))
 
     def forward(self, batch: Batch, kv: Sequence[LayerCache]) -> ModelOutput:
         assert batch.features is not None

@@ -1,11 +1,12 @@
 """Runs an MTP head. Each step's output stands in for the target's normed feature at the next."""
 
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from srt.backends.reference import Weight
+from srt.backends.matrix_ops import MixedWeight, Weight
 from srt.models.decoder import open_checkpoint, read_final_norm, stored_lm_head
 from srt.models.decoder_layer import Stream
 from srt.models.heads.base import Focus, Head, HeadParts
@@ -64,10 +65,7 @@ class MtpHead(Head):
 
     def project(self, features: Tensor) -> Tensor:
         normed, _ = self._ops.add_rms_norm(features, None, self._target_norm, self._target_eps)
-        return self._feature_term(normed)
-
-    def carry(self, output: ModelOutput, rows: Tensor) -> Tensor:
-        return self._feature_term(output.features[0][rows])
+        return normed
 
     def focus_for(self, texts: Sequence[Sequence[int]], is_coarse: bool) -> Focus:
         blocks = self._vocabulary.blocks_for(texts)
@@ -85,27 +83,20 @@ class MtpHead(Head):
                 self._token_maps[focus] = token_map
         self.token_map, self._in_focus = token_map, focus
 
-    def logits(self, batch: Batch, output: ModelOutput) -> Tensor:
-        if not self._in_focus:
-            return output.logits
-        x = self._ops.take_rows(output.features[0], batch.output_rows)
-        further = [self._ops.logits(x, self._blocks[block]) for block in self._in_focus]
-        return torch.cat([output.logits, *further], 1)
-
     def forward(self, batch: Batch, kv: Sequence[LayerCache]) -> ModelOutput:
         assert batch.features is not None
         ops, eps = self._ops, self.config.norm_eps
         embedded = ops.embed(batch.token_ids, self._embedding)
         token, _ = ops.add_rms_norm(embedded, None, self._embedding_norm, eps)
-        joined = Stream(ops.linear(token, self._fc_token), batch.features)
+        feature, _ = ops.add_rms_norm(batch.features, None, self._feature_norm, eps)
+        joined = Stream(ops.linear(token, self._fc_token), ops.linear(feature, self._fc_feature))
         stream, _ = self._layer.run(joined, batch.layout, kv[0])
         output, _ = ops.add_rms_norm(stream.update, stream.total, self._final_norm, eps)
-        logits = ops.logits(ops.take_rows(output, batch.output_rows), self._lm_head)
+        lm_head = self._lm_head
+        if focus := cast(Focus, batch.variant):
+            lm_head = MixedWeight((lm_head, *map(self._blocks.__getitem__, focus)))
+        logits = ops.logits(ops.take_rows(output, batch.output_rows), lm_head)
         return ModelOutput(logits, (output,))
-
-    def _feature_term(self, feature: Tensor) -> Tensor:
-        normed, _ = self._ops.add_rms_norm(feature, None, self._feature_norm, self.config.norm_eps)
-        return self._ops.linear(normed, self._fc_feature)
 
 
 def ids_of(runs: Iterable[range]) -> Tensor:

@@ -15,7 +15,6 @@ from torch import Tensor
 from srt.args.server_args import ServerArgs
 from srt.managers.worker.requests import Job, Request, Round
 from srt.model_executor.runner import ModelRunner
-from srt.speculative.merge import merge
 from srt.speculative.planner.cost import Pass, Timing
 from srt.speculative.planner.offer import Offer
 from srt.speculative.planner.state import State
@@ -30,9 +29,19 @@ class Limits:
     rate: float = 0  # the tokens a second that any further drafting has to beat
 
 
+def upload_trees(
+    runner: ModelRunner, own: Sequence[HostTree], joined: Sequence[HostTree], limits: Limits
+) -> Tree:
+    """What `propose` gives, for trees that were drafted on the host."""
+    tree = Tree.upload(runner.device, own)
+    if not joined:
+        return tree
+    both = tree.merged(runner.ops, Tree.upload(runner.device, joined))
+    return both.best(runner.ops, limits.shape.nodes)
+
+
 class Drafter(ABC):
     passes: Sequence[Pass] = ()  # of its model, in this round so far
-    has_kv = False  # and so `prefill` is of use
 
     @abstractmethod
     def offer(self, jobs: Sequence[Job], limits: Limits) -> Offer:
@@ -55,9 +64,6 @@ class Drafter(ABC):
 
     def inspect(self, round: Round, logits: Tensor) -> None:
         """Sees the target's logits, and adds to `round.readback` what `observe` will need."""
-
-    def prefill(self, jobs: Sequence[Job]) -> None:
-        """Compute its KV of these prompts now, along with the target's."""
 
     def release(self, request: Request) -> None:
         """The request has ended."""
@@ -98,8 +104,7 @@ class HostDrafter(Drafter):
         return Offer.of_drafts([tree.probs[1:] for tree in self.trees_for(jobs, limits)])
 
     def propose(self, jobs: Sequence[Job], limits: Limits, joined: Sequence[HostTree]) -> Tree:
-        own = Tree.upload(device := self.target.device, self.trees_for(jobs, limits))
-        return merge(own, Tree.upload(device, joined)).best(limits.shape.nodes) if joined else own
+        return upload_trees(self.target, self.trees_for(jobs, limits), joined, limits)
 
     def trees_for(self, jobs: Sequence[Job], limits: Limits) -> list[HostTree]:
         if not self.trees:

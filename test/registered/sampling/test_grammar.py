@@ -6,9 +6,9 @@ import re
 import jsonschema
 import pytest
 
+from srt.backends.tree_ops import TreeOps
 from srt.sampling.grammar import translate
 from srt.sampling.params import SamplingParams
-from srt.speculative.merge import merge
 from srt.speculative.origin import Origin
 from srt.speculative.tree import HostTree, Tree
 from support.ci_register import register_cpu_ci, run_file
@@ -129,7 +129,8 @@ def test_a_forced_token_takes_the_chances_of_its_siblings(engines):
     for token, parent, prob in (7, 0, 0.6), (8, 0, 0.2), (5, 1, 0.3), (6, 2, 0.1):
         model.add(token, parent, prob, Origin.MODEL)
     chain.add(8, 0, 1.0, Origin.GRAMMAR)
-    tree = merge(Tree.upload(device, [model] * 2), Tree.upload(device, [chain, HostTree.root()]))
+    forced = Tree.upload(device, [chain, HostTree.root()])
+    tree = Tree.upload(device, [model] * 2).merged(TreeOps(), forced)
     assert tree.probs[0, :5].tolist() == pytest.approx([1, 0, 1, 0, 0.5])
     assert tree.probs[1, :5].tolist() == pytest.approx(model.probs)
     assert tree.indices[3, :, 2].tolist() == [Origin.GRAMMAR, Origin.MODEL]

@@ -168,9 +168,9 @@ def test_ngrams_run_in_plain_decodings_memory(family, tmp_path, monkeypatch, cap
     monkeypatch.setattr(speculation_builder, "AdaptiveTree", lambda *given: FixedTree(*given[:5]))
     run_round, rows = StepRunner.run_round, []
 
-    def counted(runner, jobs, waiting):
+    def counted(runner, jobs):
         rows.append(sum(len(job.token_slots) + len(job.spare_slots) for job in jobs))
-        return run_round(runner, jobs, waiting)
+        return run_round(runner, jobs)
 
     def serve(algorithm):
         monkeypatch.setattr(worker, "open_device", lambda _: card)

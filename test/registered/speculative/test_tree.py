@@ -7,9 +7,9 @@ from random import Random
 import pytest
 import torch
 
+from srt.backends.tree_ops import TreeOps
 from srt.model_executor.device import open_device
 from srt.sampling.sampler import NO_TOKEN
-from srt.speculative.merge import merge
 from srt.speculative.origin import Origin
 from srt.speculative.tree import HostTree, Tree, TreeShape, node_rows
 from srt.speculative.verifier import walk
@@ -17,8 +17,12 @@ from support.ci_register import register_cpu_ci, run_file
 
 register_cpu_ci(est_time=5, suite="base-a-test-cpu")
 
-SIZE = 9
+OPS, SIZE = TreeOps(), 9
 TOKEN_IDS, PARENTS, DEPTHS, ORIGINS = range(4)
+
+
+def merge(first, second):
+    return first.merged(OPS, second)
 
 
 def lineage(parents, node):
@@ -45,7 +49,7 @@ def random_trees(rng):
 def test_best_keeps_the_subtree_with_the_most_expected_tokens(size):
     for seed in range(20):
         whole = random_trees(Random(seed))
-        best = whole.best(size)
+        best = whole.best(OPS, size)
         assert best.indices[DEPTHS].max() <= best.max_depth
         for row, kept in enumerate(best.indices[TOKEN_IDS].tolist()):
             parents, probs = whole.indices[PARENTS][row].tolist(), whole.probs[row].tolist()
@@ -69,9 +73,9 @@ def test_best_keeps_the_subtree_with_the_most_expected_tokens(size):
 def test_rows_give_each_node_the_slots_of_its_path(size):
     for seed in range(20):
         rng = Random(seed)
-        tree = random_trees(rng).best(size)
+        tree = random_trees(rng).best(OPS, size)
         slots = torch.tensor(rng.sample(range(1, 100), 3 * (size - 1))).view(3, -1)
-        rows = node_rows(tree.indices, tree.max_depth, slots)
+        rows = node_rows(OPS, tree.indices, tree.max_depth, slots)
         assert torch.equal(rows.token_ids, tree.indices[TOKEN_IDS][:, 1:])
         assert torch.equal(rows.slots, slots)
         for request, node in product(range(3), range(1, size)):
@@ -172,7 +176,9 @@ def test_whole_trees_merge_into_one_with_each_path_once():
             own, after = [dict(spellings(tree, row)) for tree in trees], spellings(merged, row)
             assert dict(after) == pytest.approx(reduce(merged_by_hand, own))
             assert len(dict(after)) == len(after) > merged.min_drafts[row]
-            assert spellings(merged.best(len(after)), row) == sorted(after, key=lambda it: -it[1])
+            assert spellings(merged.best(OPS, len(after)), row) == sorted(
+                after, key=lambda it: -it[1]
+            )
             found_by = merged.indices[ORIGINS][row][merged.probs[row] >= 0].tolist()
             for (path, _), origin in zip(after[1:], found_by[1:], strict=True):
                 assert origin == origins[next(i for i in (2, 0, 1) if path in own[i])]

@@ -6,12 +6,14 @@ import msgspec
 import pytest
 import torch
 
+from srt.backends.cpu.ops import CpuOps
+from srt.backends.draft_sampler import SCORE_TEMPERATURE, DraftSampler
+from srt.backends.reference import Ops
 from srt.managers.worker.load_translation import load_translation
 from srt.models.config import load_model_config
 from srt.models.heads.formats.graft import RECALL, GraftConfig
 from srt.sampling.params import SamplingParams
 from srt.speculative.drafters.model.draft_model import DraftModel
-from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE, DraftSampler
 from srt.training import sibling_text
 from srt.training import trainer as trainer_module
 from srt.training.examples import Example
@@ -226,6 +228,7 @@ def test_a_server_drafts_with_the_logits_that_are_trained(target, sibling, tmp_p
     with (
         patch.object(DraftModel, "expand", watched_expand),
         patch.object(DraftSampler, "best", watched_best),
+        patch.object(CpuOps, "grow_trees", Ops.grow_trees),
     ):
         bias = dict.fromkeys(ids("ab cde g h"), 4.0) | dict.fromkeys(ids("<|start|> <|end|>"), -99)
         server.generate((ids(CHAT), SamplingParams(max_new_tokens=30, seed=0, logit_bias=bias)))

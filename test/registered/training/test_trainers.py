@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from srt.backends.draft_sampler import SCORE_TEMPERATURE
 from srt.models.config import load_model_config
 from srt.models.heads.folder import read_head_config
-from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
 from srt.training import mtp_trainer, torch_layer
 from srt.training import trainer as trainer_module
 from srt.training.examples import ANSWER_WEIGHT, PROMPT_WEIGHT, Example

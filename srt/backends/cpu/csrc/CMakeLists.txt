@@ -25,9 +25,9 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")  # which would start all of a tile's wo
 endif()
 
 # The parts of a module.
-set(common attention.cpp bindings.cpp codes.cpp draft_bindings.cpp drafting.cpp experts.cpp
-  fp8_tiles.cpp gated_delta.cpp mixed.cpp quantized.cpp quantizers.cpp rowwise.cpp sampling.cpp
-  thread_pool.cpp weight_bindings.cpp)
+set(common attention.cpp bindings.cpp codes.cpp correction.cpp draft_bindings.cpp experts.cpp
+  fp8_tiles.cpp gated_delta.cpp growth.cpp mixed.cpp quantized.cpp quantizers.cpp rowwise.cpp
+  sampling.cpp thread_pool.cpp trees.cpp weight_bindings.cpp)
 set(floats linear.cpp)
 set(integers integer_tiles.cpp)
 set(detection instruction_sets.cpp)

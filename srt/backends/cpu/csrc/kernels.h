@@ -94,6 +94,7 @@ void attend(Matrix queries, const KvCache& cache, const TreeLayout& layout, cons
 void gated_delta(Matrix qkvz, Matrix ba, const GatedDeltaWeights& weights, float eps, const GatedDeltaCache& cache,
                  const TreeLayout& layout, Indices slots, const StateLayout& states, Matrix out);
 
+void top_of_row(std::span<const float> logits, float temperature, std::span<float> probs, int64_t* token_ids);
 void top_tokens(Matrix logits, float temperature, Matrix probs, int64_t* token_ids);
 void best_token(Matrix logits, int64_t* token_ids);
 void sample(Matrix logits, Matrix filters, const int64_t* counters, int64_t* token_ids);

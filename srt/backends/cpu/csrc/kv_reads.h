@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kv_cache.h"
+#include "prefetch.h"
 
 namespace alula {
 
@@ -26,7 +27,7 @@ class Lookahead {
   void start(HeadCache<T> cache, Indices slots, int64_t work) {
     const size_t bytes = cache.size * sizeof(T), scale_bytes = cache.size / kKvGroup * sizeof(Float16);
     thread_local std::vector<uintptr_t> memory;
-    memory.resize(std::max(memory.size(), slots.size() * (bytes / kLine + scale_bytes / kLine + 4) + kMaxSteps));
+    memory.resize(std::max(memory.size(), slots.size() * (bytes / kLine + scale_bytes / kLine + 4) + kInterleavedPages + kMaxSteps));
     uintptr_t* end = memory.data();
     const auto add = [&](const void* pool, size_t size, int64_t slot, size_t count) {
       const uintptr_t first = uintptr_t(pool) + slot * size, lines = (first % kLine + count * size + kLine - 1) / kLine;
@@ -39,7 +40,8 @@ class Lookahead {
     // Slots whose ends are in a row are taken to be so throughout. A miss costs only time.
     if (!slots.empty() && size_t(slots.back() - slots[0]) == slots.size() - 1) {
       if (cache.scales) add(cache.scales, scale_bytes, slots[0], slots.size());
-      add(cache.data, bytes, slots[0], slots.size());
+      if (interleaves_pages()) end = add_interleaved(cache.data + slots[0] * cache.size, slots.size() * bytes, end);
+      else add(cache.data, bytes, slots[0], slots.size());
     } else {
       for (size_t i = 0; i < slots.size(); ++i) {
         const bool has_scales_near_last = i && uint64_t(slots[i] - slots[i - 1]) * scale_bytes < kLine && i % 8;
@@ -67,6 +69,13 @@ class Lookahead {
 
  private:
   using Addresses = uintptr_t __attribute__((vector_size(4 * sizeof(uintptr_t))));
+
+  static uintptr_t* add_interleaved(const void* start, size_t bytes, uintptr_t* end) {
+    const size_t part = ceil_div(bytes, kInterleavedPages * kLine) * kLine;
+    for (size_t at = 0; at < part; at += kLine)
+      for (int i = 0; i < kInterleavedPages; ++i) *end++ = uintptr_t(start) + i * part + at;
+    return end;
+  }
 
   static constexpr size_t kLine = 64;
   static constexpr int kFraction = 16;  // fixed-point bits of the numbers below

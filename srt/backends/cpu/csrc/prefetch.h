@@ -5,7 +5,7 @@
 
 namespace alula {
 
-constexpr int kPage = 4096, kPageLines = kPage / 64;
+constexpr int kPage = 4096, kPageLines = kPage / 64, kInterleavedPages = 8;
 
 // For each cache line of two pages: the bytes from it to the line that is fetched into L1 while it is read.
 using Leads = std::array<int64_t, 2 * kPageLines>;
@@ -19,11 +19,11 @@ constexpr Leads kNearLeads = [] {
 // Each line of a group of 8 fetches from another of the next 8 pages. Together they take every line
 // of each page, in order.
 constexpr Leads kInterleavedLeads = [] {
-  constexpr int kPages = 8;
   Leads leads;
   for (int i = 0; i < 2 * kPageLines; ++i) {
-    const int line = i % kPageLines, page = 1 + line % kPages;
-    leads[i] = page * kPage + ((kPages - page) * (kPageLines / kPages) + line / kPages - line) * 64;
+    const int line = i % kPageLines, page = 1 + line % kInterleavedPages;
+    const int fetched = (kInterleavedPages - page) * (kPageLines / kInterleavedPages) + line / kInterleavedPages;
+    leads[i] = page * kPage + (fetched - line) * 64;
   }
   return leads;
 }();

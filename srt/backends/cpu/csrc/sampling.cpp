@@ -1,7 +1,6 @@
 // Choosing tokens from logits, without ever sorting the vocabulary.
-#include <type_traits>
-
 #include "kernels.h"
+#include "noise.h"
 #include "thread_pool.h"
 
 namespace alula {
@@ -49,39 +48,6 @@ int64_t first_best(Logits logits) {
   return std::isfinite(peak) ? std::find(logits.begin(), logits.end(), peak) - logits.begin() : -1;
 }
 
-// The generator of ../../noise.py.
-class Noise {
- public:
-  Noise(uint64_t seed, uint32_t index)
-      : inner_(mix(mix(mix(seed + 0x9E3779B9) ^ (seed >> 32)) + index)),
-        outer_(mix(mix(index + 0x85EBCA6B) ^ seed)) {}
-
-  template <class Bits>
-  Bits bits(Bits token) const {
-    return mix<Bits>(mix<Bits>(token ^ inner_) + outer_);
-  }
-
-  static float gumbel(uint32_t bits) {
-    return -std::log(-std::log1p(-std::min((float(bits) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f)));
-  }
-
-  // At least gumbel(bits). A float's exponent stands in for the logarithm.
-  static Vec bound(BitVec bits) {
-    const IntVec exponent = ((IntVec) __builtin_convertvector((IntVec)(bits >> 1 | 1), Vec) >> 23) - 127;
-    return 0.7f * __builtin_convertvector(33 - exponent, Vec);
-  }
-
- private:
-  template <class Bits = uint32_t>
-  static Bits mix(std::type_identity_t<Bits> bits) {
-    bits = (bits ^ bits >> 16) * 0x21F0AAAD;
-    bits = (bits ^ bits >> 15) * 0x735A2D97;
-    return bits ^ bits >> 15;
-  }
-
-  uint32_t inner_, outer_;
-};
-
 // The filters keep the tokens above some threshold. A winner that falls short of it shows that all
 // tokens up to its logit do, so the draw is repeated, with the same noise, among those above.
 int64_t draw(Logits logits, const float* filters, const Noise& noise) {
@@ -117,26 +83,31 @@ int64_t draw(Logits logits, const float* filters, const Noise& noise) {
 
 }  // namespace
 
-void top_tokens(Matrix logits, float temperature, Matrix probs, int64_t* token_ids) {
-  const int64_t count = probs.columns;
-  parallel_for(logits.rows, [&](int64_t row) {
-    const Logits values = row_of(logits, row);
-    float* best = probs[row];  // holds logits, best first, until the end
-    int64_t* ids = token_ids + row * count;
-    for (int64_t first = 0; first < logits.columns; first += kStretch) {
-      const int64_t end = std::min(first + kStretch, logits.columns);
-      if (first >= count && end - first == kStretch && !has_any_above(&values[first], best[count - 1])) continue;
-      for (int64_t token = first; token < end; ++token) {
-        if (token >= count && !(values[token] > best[count - 1])) [[likely]] continue;
-        int64_t place = std::min(token, count - 1);
-        for (; place > 0 && values[token] > best[place - 1]; --place)
-          best[place] = best[place - 1], ids[place] = ids[place - 1];
-        best[place] = values[token], ids[place] = token;
-      }
+void top_of_row(Logits values, float temperature, std::span<float> best, int64_t* ids) {  // `best` holds logits until the end
+  const int64_t count = best.size(), width = values.size();
+  for (int64_t first = 0; first < width; first += kStretch) {
+    const int64_t end = std::min(first + kStretch, width);
+    if (first >= count && end - first == kStretch && !has_any_above(&values[first], best[count - 1])) continue;
+    for (int64_t token = first; token < end; ++token) {
+      if (token >= count && !(values[token] > best[count - 1])) [[likely]] continue;
+      int64_t place = std::min(token, count - 1);
+      for (; place > 0 && values[token] > best[place - 1]; --place) best[place] = best[place - 1], ids[place] = ids[place - 1];
+      best[place] = values[token], ids[place] = token;
     }
-    const float peak = best[0], total = tally_above(values, -INFINITY, peak, temperature).mass;
-    for (int64_t i = 0; i < count; ++i)
-      best[i] = std::min(std::exp((best[i] - peak) / temperature) / total, 1.f);
+  }
+  const float peak = best[0], sharpness = 1 / temperature;
+  Vec mass{};
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Vec own = load_upto(&values[i], width - i, -INFINITY);
+    mass += own > -INFINITY ? exp_nonpositive((own - peak) * sharpness) : Vec{};
+  }
+  const float total = reduce_sum(mass);
+  for (float& value : best) value = std::min(std::exp((value - peak) * sharpness) / total, 1.f);
+}
+
+void top_tokens(Matrix logits, float temperature, Matrix probs, int64_t* token_ids) {
+  parallel_for(logits.rows, [&](int64_t row) {
+    top_of_row(row_of(logits, row), temperature, {probs[row], size_t(probs.columns)}, token_ids + row * probs.columns);
   });
 }
 

@@ -23,11 +23,15 @@ from srt.models.weight_counts import layer_weight_count
 from srt.speculative.drafters.block.growth import BlockGrowth, BlockInputs, Context
 from srt.speculative.drafters.block.views import view_arrays
 from srt.speculative.drafters.model.acceptance import AcceptanceModel, first_kind
-from srt.speculative.drafters.model.base_model import BaseDraftModel, Expansion, round_size
+from srt.speculative.drafters.model.base_model import (
+    BaseDraftModel,
+    Expansion,
+    noise_for,
+    round_size,
+)
 from srt.speculative.drafters.model.expansion_policy import ExpansionPolicy
 from srt.speculative.drafters.model.features import FeatureStore
 from srt.speculative.drafters.model.logit_correction import LogitCorrection
-from srt.speculative.drafters.model.sampler import Noise
 from srt.speculative.drafters.model.sizes import DraftSize
 from srt.speculative.drafters.model.vocabulary import Columns, MappedColumns
 from srt.speculative.planner.cost import Pass
@@ -74,10 +78,6 @@ class BlockModel(BaseDraftModel[BlockInputs]):
         positions: np.ndarray = first + np.flatnonzero(~self._is_current[job.trunk[first:end]])
         return positions
 
-    def catch_up(self, jobs: Sequence[Job]) -> None:
-        if jobs:
-            self._store(self._claim(jobs, leave=0))
-
     def expand(
         self,
         jobs: Sequence[Job],
@@ -87,7 +87,7 @@ class BlockModel(BaseDraftModel[BlockInputs]):
     ) -> Expansion:
         """One pass, over blocks with `shape.steps` drafts."""
         count, joined = len(jobs), joined or [HostTree.root()] * len(jobs)
-        context, rows = self._claim(jobs, leave=1), self.block_rows(shape.steps)
+        context, rows = self._claim(jobs), self.block_rows(shape.steps)
         # A graph has room for all that the last blocks can have brought.
         if len(context.slots) > (
             count * (shape.steps + 1) if self.graphs.sizes else _CATCH_UP_ROWS
@@ -107,11 +107,11 @@ class BlockModel(BaseDraftModel[BlockInputs]):
     def new_acceptance(self) -> AcceptanceModel:
         return AcceptanceModel((self.topk,), self.trained_steps, DEPTH_CLASSES)
 
-    def _claim(self, jobs: Sequence[Job], leave: int) -> Context:
-        """What is missing before the trunks' last `leave` positions. It has to be stored next."""
+    def _claim(self, jobs: Sequence[Job]) -> Context:
+        """What is missing before the roots. It has to be stored next."""
         positions, slots = [], []
         for job in jobs:  # in turn, since they may share a prefix
-            positions.append(self.missing(job, len(job.trunk) - leave))
+            positions.append(self.missing(job, len(job.trunk) - 1))
             slots.append(job.trunk[positions[-1]])
             self._is_current[slots[-1]] = True
         return Context(indices(np.concatenate(positions)), indices(np.concatenate(slots)))
@@ -145,7 +145,7 @@ class BlockModel(BaseDraftModel[BlockInputs]):
             ),
             indices([first_kind(depth, DEPTH_CLASSES) for depth in range(1, 1 + size.steps)]),
             policy.probs,
-            Noise.of(jobs, size.steps) if size.is_sampled else None,
+            noise_for(jobs, size.steps) if size.is_sampled else None,
             TreeArrays.of(joined),
             # It starts from no correction, and a fixed tree learns nothing.
             self._correction.prepare(jobs, size) if size.is_calibrated else None,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from srt.backends.draft_sampler import NOISY_TOKENS, SCORE_TEMPERATURE, Noise
 from srt.backends.layout import TreeLayout, View
 from srt.backends.noise import gumbel_noise_of, noise_keys
 from srt.model_executor.batch import Rows, assemble
@@ -22,9 +23,7 @@ from srt.speculative.drafters.block.paths import likeliest_paths
 from srt.speculative.drafters.model.acceptance import SCORE_BOUNDS
 from srt.speculative.drafters.model.features import FeatureStore
 from srt.speculative.drafters.model.logit_correction import CorrectionInputs, LogitCorrection
-from srt.speculative.drafters.model.sampler import NOISY_TOKENS, SCORE_TEMPERATURE, Noise
 from srt.speculative.drafters.model.sizes import DraftSize
-from srt.speculative.merge import merge
 from srt.speculative.origin import Origin
 from srt.speculative.tree import Tree, TreeArrays
 
@@ -87,8 +86,9 @@ class BlockGrowth:
         token_ids, kinds = (pad(it.gather(1, paths.choices), (1, 0)) for it in by_choice)
         origins = torch.full_like(kinds, Origin.MODEL)
         indices = torch.stack([token_ids, paths.parents, paths.depths, origins])
-        own = Tree(indices, paths.probs, size.steps).best(max(_MERGED_NODES, size.nodes))
-        best = merge(own, Tree(*inputs.joined, size.joined_depth)).best(size.nodes)
+        ops, joined = self._runner.ops, Tree(*inputs.joined, size.joined_depth)
+        own = Tree(indices, paths.probs, size.steps).best(ops, max(_MERGED_NODES, size.nodes))
+        best = own.merged(ops, joined).best(ops, size.nodes)
         return [best.indices, best.probs, torch.stack([token_ids, paths.parents, kinds])]
 
     def _score_rows(
@@ -112,7 +112,7 @@ class BlockGrowth:
             *by_row, -1
         )
         scores = logits.gather(1, columns).view(*by_row, 1, -1)
-        if noise:  # the target's own: see sampler.py
+        if noise:  # the target's own: see DraftSampler
             keys = noise_keys(noise.seeds, noise.indices)[..., None]
             scores += (gumbel_noise_of(keys, token_ids) * noise.temperatures[:, None, None])[
                 :, :, None
@@ -129,6 +129,4 @@ class BlockGrowth:
         """In place, [requests, steps, vocabulary]. Each row costs a few sweeps of the vocabulary,
         so only the first are corrected. No row has scored the root."""
         correction = self._correction.begin(inputs, torch.zeros_like(logits[:, 0]))
-        for depth, row in enumerate(logits[:, :HINDSIGHT_DEPTHS].unbind(1), 1):
-            row.copy_(correction.apply(row, None, depth))
-        correction.finish()
+        correction.apply_to_block(logits[:, :HINDSIGHT_DEPTHS])

@@ -105,10 +105,10 @@ class AcceptanceModel:
             self._expected = np.stack([self._forecast(topk) for topk in self._topks])
         return self._expected
 
-    def gain_from_children(self, leaf_probs: np.ndarray, topk: int, min_prob: float) -> float:
-        """By how much these leaves' children will, in all, be likelier than `min_prob`."""
-        probs = np.outer(leaf_probs, self.calibration.probs)
-        return float((probs - min_prob).clip(min=0).sum(0) @ self._children[topk - 1])
+    def children_by_band(self, topk: int) -> np.ndarray:
+        """How many of a node's `topk` children are to be expected in each."""
+        counts: np.ndarray = self._children[topk - 1]
+        return counts
 
     def _count_children(self) -> None:
         """[topk - 1, kinds]: how many of a node's children fall in each band of their depth."""

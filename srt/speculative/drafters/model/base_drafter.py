@@ -35,7 +35,6 @@ class BaseModelDrafter(Drafter, Generic[M]):
         """Without `costs` it makes no offers, and takes its model's scores as they are."""
         model.reset()
         self.model, self.passes, self._costs = model, model.passes, costs
-        self.has_kv = model.has_kv
         self._acceptance = new_acceptance(), new_acceptance()  # greedy, sampled
         self._proposal: Proposal | None = None
         self._logits: Tensor | None = None  # the target's, from `inspect` to `observe`
@@ -68,9 +67,6 @@ class BaseModelDrafter(Drafter, Generic[M]):
                 by_kind[job.request.is_sampled].append(candidates)
         for acceptance, rounds in zip(self._acceptance, by_kind, strict=True):
             self._watch.note(len(rounds), acceptance.learn(rounds))
-
-    def prefill(self, jobs: Sequence[Job]) -> None:
-        self.model.catch_up(jobs)
 
     def state_dict(self) -> State:
         greedy, sampled = (acceptance.state_dict() for acceptance in self._acceptance)

@@ -9,6 +9,7 @@ from typing import Generic, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from srt.backends.draft_sampler import Noise
 from srt.managers.worker.requests import Job
 from srt.model_executor.readback import Readback
 from srt.model_executor.round_graphs import Example, RoundGraphs
@@ -54,9 +55,16 @@ def round_size(
     )
 
 
-class BaseDraftModel(ABC, Generic[Inputs]):
-    has_kv = True  # as in Head
+def noise_for(jobs: Sequence[Job], steps: int) -> Noise:
+    requests = [job.request for job in jobs]
+    return Noise(
+        np.array([it.sampling.temperature * it.is_sampled for it in requests], np.float32),
+        np.array([[it.sampling.seed] for it in requests], np.int64),
+        np.add.outer([it.answer_length for it in requests], np.arange(steps)),
+    )
 
+
+class BaseDraftModel(ABC, Generic[Inputs]):
     def __init__(self, runner: ModelRunner, correction: LogitCorrection) -> None:
         self.runner = runner
         self.device = runner.device
@@ -114,10 +122,6 @@ class BaseDraftModel(ABC, Generic[Inputs]):
             self.forget(job.spare_slots[: job.num_taken])
         if outcomes:
             self._correction.observe(outcomes, logits)
-
-    @abstractmethod
-    def catch_up(self, jobs: Sequence[Job]) -> None:
-        """Compute the missing entries of each trunk."""
 
     @abstractmethod
     def _grow(self, size: DraftSize, inputs: Inputs, trunks: Tensor) -> list[Tensor]:

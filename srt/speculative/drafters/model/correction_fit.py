@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from srt.backends.draft_sampler import SCORE_TEMPERATURE
 from srt.models.heads.correction_factors import HINDSIGHT_DEPTHS, NO_FACTORS, CorrectionFactors
-from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
 
 # The first factor is on the draft's own logits. It is fitted so that the others need not stand in
 # for it, and is then divided out, since the planner learns what scores are worth.

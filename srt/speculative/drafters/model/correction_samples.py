@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from srt.backends.draft_ops import Followers, Rejected, recall_terms
+from srt.backends.correction_ops import Correction, Followers, Rejected, recall_terms
+from srt.backends.draft_sampler import SCORE_TEMPERATURE
 from srt.managers.worker.requests import Job
 from srt.model_executor.device import Device
 from srt.model_executor.readback import Readback
 from srt.models.heads.correction_factors import RECALL_TERMS
 from srt.speculative.drafters.model.correction_fit import Samples
 from srt.speculative.drafters.model.hindsight import Past
-from srt.speculative.drafters.model.rejections import FOLLOWERS, Expanded
-from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
+from srt.speculative.drafters.model.rejections import FOLLOWERS
 from srt.speculative.drafters.model.vocabulary import Columns
 from srt.speculative.verifier import Outcomes
 
@@ -36,13 +36,16 @@ class SampleTable:
         self._jobs, self._nodes = jobs[:_MAX_REQUESTS], nodes
         self._copies: tuple[Callable[[], np.ndarray], ...] = ()
 
-    def write(self, expanded: Expanded, past: Past, rejected: Rejected, columns: Columns) -> None:
-        """On the device, when the trees are grown."""
-        token_ids, depths, probs, own = (it[:_MAX_REQUESTS, :_MAX_LEAVES] for it in expanded)
+    def write(self, terms: Correction, leaves: int, past: Past, columns: Columns) -> None:
+        """On the device, when the trees are grown and so many leaves are noted."""
+        noted, rejected = (*terms.noted.leaves.unbind(2), *terms.noted.followers), terms.rejected
+        token_ids, depths, probs, own = (
+            it[:_MAX_REQUESTS, : min(leaves, _MAX_LEAVES)] for it in noted
+        )
         requests, leaves = token_ids.shape
         pairs, places = past.logits[:requests], own.flatten(1)[:, None].expand(-1, 2, -1)
         sources = pairs, pairs.softmax(2), past.remembered[:requests]
-        terms = recall_terms(*(it.gather(2, places) for it in sources))
+        recalled = recall_terms(*(it.gather(2, places) for it in sources))
 
         rejected = Rejected(*(it[:requests] for it in rejected))
         is_there = own[:, :, :, None] == rejected.followers.flatten(1)[:, None, None]
@@ -51,7 +54,7 @@ class SampleTable:
         fields = token_ids[:, :, None], depths[:, :, None], columns.token_ids(own), probs, changes
         table = self._table.fill_(-1)[:requests, :leaves]
         table[..., :5] = torch.stack([it.float().expand_as(probs) for it in fields], 3)
-        table[..., 5:] = terms.flatten(1, 2).mT.unflatten(1, (leaves, -1))
+        table[..., 5:] = recalled.flatten(1, 2).mT.unflatten(1, (leaves, -1))
 
     def inspect(self, readback: Readback, target: Followers) -> None:
         """target: by row of its pass"""

@@ -2,8 +2,8 @@
 
 The draft's entry for position p is made from token p and the target's features at p - 1, and is
 stored at the target's slot for p. Like the target's KV it depends on tokens 0 to p alone, so the
-radix cache shares both without knowing of drafts. Features are kept by slot as well, which lets
-the draft catch up at any later time: after a round, a cache hit or a spell without drafting.
+radix cache shares both without knowing of drafts. Features are kept by slot as well, so the draft
+catches up when it is first asked to draft: after a prefill, a cache hit or a spell without drafts.
 """
 
 from collections.abc import Sequence
@@ -21,13 +21,19 @@ from srt.models.heads.base import Focus, Head
 from srt.models.heads.correction_factors import NO_FACTORS, SMALL_MODEL_FACTORS, CorrectionFactors
 from srt.models.interface import Model
 from srt.speculative.drafters.model.acceptance import AcceptanceModel
-from srt.speculative.drafters.model.base_model import BaseDraftModel, Expansion, round_size
+from srt.speculative.drafters.model.base_model import (
+    BaseDraftModel,
+    Expansion,
+    noise_for,
+    round_size,
+)
 from srt.speculative.drafters.model.expansion_policy import ExpansionPolicy
 from srt.speculative.drafters.model.features import FeatureStore
-from srt.speculative.drafters.model.growth import DraftInputs, Extension, Growth, Levels
+from srt.speculative.drafters.model.growth import DraftInputs, Extension, Growth
+from srt.speculative.drafters.model.levels import LevelInputs
 from srt.speculative.drafters.model.logit_correction import LogitCorrection
-from srt.speculative.drafters.model.sampler import Noise
 from srt.speculative.drafters.model.sizes import DraftSize
+from srt.speculative.drafters.model.source import is_deep
 from srt.speculative.drafters.model.states import DraftStates, Span
 from srt.speculative.drafters.model.vocabulary import (
     Columns,
@@ -37,6 +43,7 @@ from srt.speculative.drafters.model.vocabulary import (
     ForeignVocabulary,
     MappedColumns,
 )
+from srt.speculative.drafters.model.window import left_out
 from srt.speculative.planner.cost import Pass
 from srt.speculative.rehearsal import even_shares, made_up_jobs, made_up_trees
 from srt.speculative.tree import HostTree, Tree, TreeArrays, TreeShape
@@ -69,6 +76,9 @@ class DraftModel(BaseDraftModel[DraftInputs]):
         self._vocab_size = vocab_size
         self._recurrent: DraftStates | None = None
         self._first_position = head.first_position if head else 0
+        # A layer or two cost little at any length. A shadow is a window already.
+        can_slide = self.has_kv and not (runner.config.recurrences or foreign)
+        self._has_window = can_slide and is_deep(runner.config)
         super().__init__(runner, correction)
 
     def replace_model(self, model: Model) -> None:
@@ -97,26 +107,33 @@ class DraftModel(BaseDraftModel[DraftInputs]):
         if self._recurrent:
             self._recurrent.forget(slots)
 
-    def first_missing(self, job: Job, limit: int) -> int:
-        """The position, up to `limit`, from which the draft has to compute the trunk."""
+    def backlog(self, job: Job) -> tuple[int, int]:
+        """How many entries the job's next round must compute, and how many keys it will see."""
+        unseen, end = self._left_out(job), len(job.trunk)
+        return end - self._first_missing(job, unseen, end), end - len(unseen)
+
+    def _left_out(self, job: Job) -> range:
+        return left_out(self._is_current, job.trunk) if self._has_window else range(0)
+
+    def _first_missing(self, job: Job, unseen: range, limit: int) -> int:
+        """The position, up to `limit`, from which it has to compute the trunk. That is after any
+        that are unseen."""
         if not self.has_kv:
             return limit
-        current = self._is_current[job.trunk[self._first_position : limit]]
-        first = limit if current.all() else self._first_position + int(current.argmin())
+        start = unseen.stop if unseen else self._first_position
+        current = self._is_current[job.trunk[start:limit]]
+        first = limit if current.all() else start + int(current.argmin())
         return self._recurrent.start(job, first) if self._recurrent else first
 
-    def catch_up(self, jobs: Sequence[Job], leave: int = 0) -> None:
-        """Compute the missing entries of each trunk, but for its last `leave` positions."""
+    def _catch_up(self, job: Job, unseen: range, end: int) -> None:
+        """Compute the missing entries before `end`, and after any that are unseen."""
         overlap = 1 if self._recurrent else 0  # a pass leaves the state before its last token
-        for job in jobs:
-            if (end := len(job.trunk) - leave) <= 0:
-                continue
-            first = self.first_missing(job, end)
-            for start in range(first, end - overlap, _CATCH_UP_ROWS - overlap):
-                stop = min(start + _CATCH_UP_ROWS, end)
-                extension, trunks = self._extension([(job, start, stop)], [[]])
-                self.passes.append(Pass(stop - start, len(trunks)))
-                self._growth.extend(*stage(self.device, (extension, trunks)), stop - start)
+        first = self._first_missing(job, unseen, end)
+        for start in range(first, end - overlap, _CATCH_UP_ROWS - overlap):
+            stop = min(start + _CATCH_UP_ROWS, end)
+            extension, trunks = self._extension([(job, start, stop)], [unseen], [[]])
+            self.passes.append(Pass(stop - start, len(trunks)))
+            self._growth.extend(*stage(self.device, (extension, trunks)), stop - start)
 
     def expand(
         self,
@@ -127,13 +144,19 @@ class DraftModel(BaseDraftModel[DraftInputs]):
     ) -> Expansion:
         """Up to `shape.steps` passes, each expanding the likeliest leaves. The candidates are
         merged with the `joined` trees, and cut to `shape.nodes`."""
-        self.catch_up(jobs, leave=max(_CATCH_UP_ROWS // len(jobs), shape.steps + 1))
+        unseen = [*map(self._left_out, jobs)]
+        leave = max(_CATCH_UP_ROWS // len(jobs), shape.steps + 1)  # to the first pass
+        for job, own in zip(jobs, unseen, strict=True):
+            if own:
+                self._catch_up(job, range(0), own.start)
+            if (end := len(job.trunk) - leave) > 0:
+                self._catch_up(job, own, end)
         count, head, joined = len(jobs), self._growth.head, joined or [HostTree.root()] * len(jobs)
         is_calibrated = policy.probs is not None
         firsts = [self._logit_positions(job, is_calibrated)[0] for job in jobs]
         spans = [
-            (job, self.first_missing(job, first), len(job.trunk))
-            for job, first in zip(jobs, firsts, strict=True)
+            (job, self._first_missing(job, own, first), len(job.trunk))
+            for job, own, first in zip(jobs, unseen, firsts, strict=True)
         ]
         rows = [end - start for _, start, end in spans]
         texts = [job.request.token_ids for job in jobs]
@@ -141,7 +164,8 @@ class DraftModel(BaseDraftModel[DraftInputs]):
         size = round_size(
             jobs, shape, policy, joined, rows=sum(rows), rows_a_request=max(rows), focus=focus
         )
-        inputs, trunks = self._inputs(self._with_padding_requests(size), spans, policy, joined)
+        padded = self._with_padding_requests(size)
+        inputs, trunks = self._inputs(padded, spans, unseen, policy, joined)
         nodes, probs, candidates = self.graphs.run(size, inputs, trunks)
 
         drafts = candidates.shape[2] - 1
@@ -176,12 +200,13 @@ class DraftModel(BaseDraftModel[DraftInputs]):
         self,
         size: DraftSize,
         spans: Sequence[Span],
+        unseen: Sequence[range],
         policy: ExpansionPolicy,
         joined: Sequence[HostTree],
     ) -> tuple[DraftInputs, np.ndarray]:
         jobs, head = [job for job, _, _ in spans], self._growth.head
         positions = [self._logit_positions(job, size.is_calibrated) for job in jobs]
-        roots, trunks = self._extension(spans, positions)
+        roots, trunks = self._extension(spans, unseen, positions)
         correction = None
         if (factors := self._constant_factors(size.is_calibrated)) is not NO_FACTORS:
             if head:
@@ -192,9 +217,9 @@ class DraftModel(BaseDraftModel[DraftInputs]):
             correction = self._correction.prepare(jobs, size, factors)
         inputs = DraftInputs(
             roots,
-            self._levels(jobs, size),
+            self._levels(jobs, unseen, size),
             policy,
-            Noise.of(jobs, size.steps) if size.is_sampled else None,
+            noise_for(jobs, size.steps) if size.is_sampled else None,
             TreeArrays.of(joined),
             correction,
             FirstTokens.of(jobs) if self._foreign else None,
@@ -202,13 +227,16 @@ class DraftModel(BaseDraftModel[DraftInputs]):
         return inputs, trunks
 
     def _extension(
-        self, spans: Sequence[Span], logit_positions: Sequence[list[int]]
+        self, spans: Sequence[Span], unseen: Sequence[range], logit_positions: Sequence[list[int]]
     ) -> tuple[Extension, Array]:
         """The pass that computes the final entries of positions start to end of each job."""
         segments, earlier_slots, output_rows, first_row = [], [], [], 0
-        for (job, start, end), wanted in zip(spans, logit_positions, strict=True):
+        for (job, start, end), gap, wanted in zip(spans, unseen, logit_positions, strict=True):
             token_ids = job.request.token_ids[start:end]
             trunk = job.trunk[self._first_position : end] if self.has_kv else job.trunk[: end - 1]
+            if gap:
+                before = job.trunk[self._first_position : gap.start]
+                trunk = np.concatenate([before, job.trunk[gap.stop : end]])
             segments.append(Segment(trunk, token_ids))
             earlier_slots.append(_feature_slots(job)[start:end])
             output_rows += [first_row + position - start for position in wanted]
@@ -220,20 +248,26 @@ class DraftModel(BaseDraftModel[DraftInputs]):
         # The target may have ids that the draft lacks. Any stand-in will do for a guess.
         rows.token_ids.clip(max=self.runner.config.vocab_size - 1, out=rows.token_ids)
         rows = rows._replace(output_rows=indices(output_rows))
-        return Extension(rows, indices(np.concatenate(earlier_slots))), trunks
+        in_texts = None
+        if self._has_window:
+            in_texts = rows.positions + np.repeat(
+                [*map(len, unseen)], np.diff(rows.row_starts.values)
+            )
+        return Extension(rows, indices(np.concatenate(earlier_slots)), in_texts), trunks
 
-    def _levels(self, jobs: Sequence[Job], size: DraftSize) -> Levels:
+    def _levels(self, jobs: Sequence[Job], unseen: Sequence[range], size: DraftSize) -> LevelInputs:
         count, topk, draft_slots = len(jobs), size.topk, size.shape.draft_slots
-        lengths = indices([len(job.trunk) - self._first_position for job in jobs]).repeat(topk)
+        roots = indices([len(job.trunk) - self._first_position - 1 for job in jobs]).repeat(topk)
         states = None
         if self._recurrent:
             uses = self._recurrent.branch(jobs, draft_slots)
             by_field = zip(*((it.slot, it.length, it.input_rows) for it in uses), strict=True)
             states = tuple(map(indices, by_field))
-        return Levels(
+        return LevelInputs(
             slots=take_spare_slots(jobs, draft_slots),
-            root_positions=lengths - 1,
-            is_real=np.ones_like(lengths),
+            root_positions=roots - np.repeat([*map(len, unseen)], topk),
+            root_text_positions=roots if self._has_window else None,
+            is_real=np.ones_like(roots),
             row_starts=Filled(topk * np.arange(count + 1), topk * count),
             states=states,
         )
@@ -257,7 +291,7 @@ class DraftModel(BaseDraftModel[DraftInputs]):
             policy = ExpansionPolicy.calibrated([AcceptanceModel()] * count)
         joined = made_up_trees(count, size.joined_nodes, self._vocab_size)
         spans = [(job, first, len(job.trunk)) for job in jobs]
-        inputs, trunks = self._inputs(size, spans, policy, joined)
+        inputs, trunks = self._inputs(size, spans, [range(0)] * count, policy, joined)
         if inputs.correction and self._constant_factors(size.is_calibrated) is None:
             inputs = inputs._replace(correction=inputs.correction._replace(is_sample=True))
         return Example(inputs, trunks)

@@ -29,8 +29,7 @@ class ModelDrafter(BaseModelDrafter[DraftModel]):
     def offer(self, jobs: Sequence[Job], limits: Limits) -> Offer:
         assert self._costs, "a fixed tree takes no offers"
         count, draft, acceptance = len(jobs), self._costs.draft, self._most_common(jobs)
-        keys = np.array([len(job.request.token_ids) for job in jobs])
-        behind = keys - [self.model.first_missing(job, len(job.trunk)) for job in jobs]
+        behind, keys = np.transpose([*map(self.model.backlog, jobs)])
         first, *further = draft(count * np.array([_USUAL_ROWS, *TOPKS]), keys.sum(), count)
         missed = (behind - _MAX_USUAL_ROWS).clip(min=0)
         late = int(np.count_nonzero(missed))

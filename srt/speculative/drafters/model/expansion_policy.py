@@ -1,11 +1,11 @@
 """Steers a model's tree as it grows: which leaves to expand, and when to stop."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
-from torch import Tensor
 
+from srt.backends.growth_ops import StopRule
 from srt.model_executor.staging import Array
 from srt.speculative.drafters.base import Limits
 from srt.speculative.drafters.model.acceptance import AcceptanceModel
@@ -16,7 +16,7 @@ class ExpansionPolicy(NamedTuple):
 
     # [requests, BANDS]: that the target takes a child with such a score, if it gets to the leaf
     probs: Array | None = None
-    goes_on: Callable[[Tensor], bool] | None = None  # given the leaves' probabilities
+    stop: StopRule | None = None
 
     @classmethod
     def calibrated(cls, by_request: Sequence[AcceptanceModel]) -> Self:
@@ -24,9 +24,6 @@ class ExpansionPolicy(NamedTuple):
 
     def while_it_pays(self, usual: AcceptanceModel, limits: Limits, step_tokens: float) -> Self:
         """For a device that can be read for nothing. A further step must bring `step_tokens`."""
-
-        def goes_on(leaf_probs: Tensor) -> bool:
-            leaves, topk = leaf_probs.numpy().ravel(), limits.shape.topk
-            return usual.gain_from_children(leaves, topk, limits.min_prob) > step_tokens
-
-        return self._replace(goes_on=goes_on)
+        probs, counts = usual.calibration.probs, usual.children_by_band(limits.shape.topk)
+        by_band = (it.astype(np.float32) for it in (probs, counts))
+        return self._replace(stop=StopRule(*by_band, limits.min_prob, step_tokens))

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from srt.backends.correction_ops import Correction
 from srt.backends.reference import Ops
 from srt.managers.worker.requests import Job
 from srt.model_executor.device import Device
@@ -24,7 +25,7 @@ from srt.models.heads.correction_factors import (
 from srt.speculative.drafters.model.correction_fit import CorrectionFit
 from srt.speculative.drafters.model.correction_samples import ANY_TOKEN, SampleTable
 from srt.speculative.drafters.model.hindsight import Hindsight
-from srt.speculative.drafters.model.rejections import Expanded, Rejections
+from srt.speculative.drafters.model.rejections import Rejections
 from srt.speculative.drafters.model.sizes import DraftSize
 from srt.speculative.drafters.model.vocabulary import Columns
 from srt.speculative.verifier import Outcomes
@@ -101,35 +102,29 @@ class LogitCorrection:
 
 
 class RoundCorrection:
-    """The device's part: `apply` at each depth in turn, then `finish`."""
+    """The device's part: `Ops.correct_logits` with its `terms` at each depth, and then `finish`."""
 
     def __init__(self, owner: LogitCorrection, inputs: CorrectionInputs, own: Tensor) -> None:
         self._owner, self._is_sample = owner, inputs.is_sample
-        pairs, self._share = inputs.factors[:-1].view(-1, 2), inputs.factors[-1:]
-        self._by_depth = pairs[:HINDSIGHT_DEPTHS].unbind()
-        self._past = owner.hindsight.begin(inputs.hindsight, own, pairs[HINDSIGHT_DEPTHS:])
-        self._rejected = owner.rejections.begin(*inputs.rejections, owner.columns)
-        self._levels: list[Expanded] = []
+        factors, share = inputs.factors[:-1].view(-1, 2), inputs.factors[-1:]
+        self._past = past = owner.hindsight.begin(inputs.hindsight, own, factors[HINDSIGHT_DEPTHS:])
+        rejected = owner.rejections.begin(*inputs.rejections, owner.columns)
+        # No root is ever rejected, so only a sample needs its followers.
+        noted = owner.rejections.room_to_note(len(own), first_depth=1 if self._is_sample else 2)
+        by_depth = factors[:HINDSIGHT_DEPTHS]
+        self.terms = Correction(past.logits, by_depth, past.recalled, rejected, share, noted)
 
-    def apply(self, logits: Tensor, leaf_ids: Tensor | None, depth: int) -> Tensor:
-        """logits: [requests * leaves, vocabulary], for nodes at `depth`, from 1. May be overwritten
-        leaf_ids: [requests, leaves], their parents' tokens, or None if it does not depend on them
-        """
-        owner, logits, (pairs, _, recalled) = self._owner, logits.contiguous(), self._past
-        may_be_rejected = leaf_ids is not None and depth > 1
-        if leaf_ids is None:
-            leaf_ids = torch.full((len(pairs), 1), ANY_TOKEN, device=logits.device)
-        if may_be_rejected or self._is_sample:
-            self._levels.append(owner.rejections.expanded(leaf_ids, depth - 1, logits))
-        factors = self._by_depth[min(depth, HINDSIGHT_DEPTHS) - 1]
-        return owner.ops.correct_logits(
-            logits, pairs, factors, recalled, self._rejected, leaf_ids, self._share
-        )
+    def apply_to_block(self, logits: Tensor) -> None:
+        """In place, and `finish`. [requests, depths, vocabulary], which depend on no parent."""
+        terms, depths = self.terms, logits.shape[1]
+        if not self._is_sample:
+            terms = terms._replace(noted=terms.noted._replace(first_depth=depths + 1))
+        leaf_ids = torch.full((len(logits), 1), ANY_TOKEN, device=logits.device)
+        for depth, row in enumerate(logits.unbind(1), 1):
+            row.copy_(self._owner.ops.correct_logits(row, terms, leaf_ids, depth))
+        self.finish(depths)
 
-    def finish(self) -> None:
-        owner, expanded = self._owner, None
-        if self._levels:
-            expanded = Expanded(*(torch.cat(it, 1) for it in zip(*self._levels, strict=True)))
-        owner.rejections.note(len(self._past.logits), expanded)
-        if expanded and self._is_sample:
-            owner.samples.write(expanded, self._past, self._rejected, owner.columns)
+    def finish(self, leaves: int) -> None:
+        """leaves: how many of each request's had their children scored, the root included"""
+        if self._is_sample:
+            self._owner.samples.write(self.terms, leaves, self._past, self._owner.columns)

@@ -5,14 +5,13 @@ tokens, and where the draft differed from it then, the draft is likely to differ
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from srt.backends.draft_ops import Followers, Rejected
+from srt.backends.correction_ops import Followers, Noted, Rejected
 from srt.backends.reference import Ops
 from srt.managers.worker.requests import Job, Request
 from srt.model_executor.device import Device
@@ -22,15 +21,6 @@ from srt.speculative.verifier import Outcomes
 
 FOLLOWERS = 8  # of each node, by either model; more gain nothing
 _MAX_NODES = 64  # of a tree's rejected nodes, and of its expanded ones: the first so many count
-
-
-class Expanded(NamedTuple):
-    """Nodes whose children were drafted, with the draft's own likeliest followers."""
-
-    token_ids: Tensor  # [requests, nodes], like the next
-    depths: Tensor
-    follower_probs: Tensor  # [requests, nodes, followers], like the next
-    follower_columns: Tensor
 
 
 class Rejections:
@@ -72,20 +62,11 @@ class Rejections:
         columns.find(found.followers[:, :, : self._count])
         return found
 
-    def expanded(self, token_ids: Tensor, depth: int, logits: Tensor) -> Expanded:
-        """From the draft's own logits [requests * nodes, vocabulary] after these nodes."""
-        followers = self._ops.top_tokens(logits, self._count, 1)
-        by_node = (it.view(*token_ids.shape, -1) for it in followers)
-        return Expanded(token_ids, torch.full_like(token_ids, depth), *by_node)
-
-    def note(self, requests: int, expanded: Expanded | None) -> None:
-        """All of a round's."""
-        leaves = self._leaves[1 : 1 + requests].zero_()
-        if expanded:
-            own = (it[1 : 1 + requests] for it in self._own)
-            count = min(expanded.depths.shape[1], _MAX_NODES)
-            for kept, new in zip((*leaves.unbind(2), *own), expanded, strict=True):
-                kept[:, :count] = new[:, :count]
+    def room_to_note(self, requests: int, first_depth: int) -> Noted:
+        """After `begin`, which reads the last round's."""
+        own = slice(1, 1 + requests)
+        followers = Followers(*(it[own] for it in self._own))
+        return Noted(first_depth, self._leaves[own].zero_(), followers)
 
     def inspect(self, logits: Tensor) -> Followers | None:
         """Keeps the target's followers of the trees' nodes, and gives them."""

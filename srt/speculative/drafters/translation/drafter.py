@@ -11,12 +11,11 @@ import numpy as np
 from torch import Tensor
 
 from srt.managers.worker.requests import Job, Request, Round
-from srt.speculative.drafters.base import Drafter, Limits
+from srt.speculative.drafters.base import Drafter, Limits, upload_trees
 from srt.speculative.drafters.model.drafter import ModelDrafter
 from srt.speculative.drafters.translation.boundary import Boundaries
 from srt.speculative.drafters.translation.respelling import Respeller
 from srt.speculative.drafters.translation.shadows import Shadow, Shadows, ShadowSettings
-from srt.speculative.merge import merge
 from srt.speculative.planner.constants import MAX_DRAFTS
 from srt.speculative.planner.cost import Timing
 from srt.speculative.planner.offer import Offer
@@ -31,7 +30,7 @@ _PRIOR_RIGHT, _FADING = np.array([9.0, 10.0]), 0.996
 
 class TranslatedDrafter(Drafter):
     def __init__(self, own: ModelDrafter, boundaries: Boundaries, settings: ShadowSettings) -> None:
-        self.own, self.passes, self.has_kv = own, own.passes, own.has_kv
+        self.own, self.passes = own, own.passes
         self._respeller = Respeller(boundaries)
         self.shadows = Shadows(boundaries, settings, own.model.forget)
         self._right = np.zeros(2)  # as in _PRIOR_RIGHT
@@ -41,7 +40,7 @@ class TranslatedDrafter(Drafter):
 
     def begin(self, round: Round) -> None:
         self._prepared, self._trees = {}, {}
-        self.own.begin(Round([], [], [], round.waiting))
+        self.own.begin(Round([], [], []))
 
     def offer(self, jobs: Sequence[Job], limits: Limits) -> Offer:
         if not (served := self._served(jobs)):
@@ -58,7 +57,7 @@ class TranslatedDrafter(Drafter):
         )
 
     def propose(self, jobs: Sequence[Job], limits: Limits, joined: Sequence[HostTree]) -> Tree:
-        trees, device = [HostTree.root() for _ in jobs], self.own.model.device
+        trees = [HostTree.root() for _ in jobs]
         if served := self._served(jobs):
             own_limits = replace(limits, shape=_widened(limits.shape))
             drafted = self.own.propose([*served.values()], own_limits, ()).download()
@@ -69,8 +68,7 @@ class TranslatedDrafter(Drafter):
                 bounds = limits.shape.nodes - 1, depth, limits.min_prob
                 trees[place] = self._respeller.respell(own, shadow.root, *bounds)
                 self._trees[job] = trees[place], own
-        tree = Tree.upload(device, trees)
-        return merge(tree, Tree.upload(device, joined)).best(limits.shape.nodes) if joined else tree
+        return upload_trees(self.own.model.runner, trees, joined, limits)
 
     def capture(self, largest: TreeShape, clock: Callable[[], float]) -> list[Timing]:
         return self.own.capture(_widened(largest), clock)
@@ -100,9 +98,6 @@ class TranslatedDrafter(Drafter):
             self._respeller.learn(settled)
         self._prepared, self._trees = {}, {}
         self.own.observe(round, own_outcomes)
-
-    def prefill(self, jobs: Sequence[Job]) -> None:
-        self.own.prefill([*self._served(jobs).values()])
 
     def release(self, request: Request) -> None:
         self.shadows.release(request)

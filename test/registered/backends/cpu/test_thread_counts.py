@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from srt.backends.tree_ops import TreeOps
 from srt.model_executor.batch import Segment, StateUse, build_batch
 from srt.model_executor.runner import ModelRunner
 from srt.model_executor.state_pool import StatePool
@@ -45,7 +46,9 @@ def logits_of_a_prompt_and_a_round(model, backend):
     for node in range(1, NODES + 1):
         tree.add(TOKENS[PROMPT + node], (node - 1) // 2, 1.0, 0)
     drafts = Tree.upload(DEVICE, [tree])
-    nodes = node_rows(drafts.indices, drafts.max_depth, DEVICE.upload(slots[None, PROMPT + 1 :]))
+    nodes = node_rows(
+        TreeOps(), drafts.indices, drafts.max_depth, DEVICE.upload(slots[None, PROMPT + 1 :])
+    )
     state = StateUse(1, PROMPT - 2, {PROMPT: 2}, slots[PROMPT:].tolist())
     root = Segment(slots[: PROMPT + 1], [TOKENS[PROMPT]], 1, state if is_recurrent else None)
     return torch.cat([first, runner.forward(build_batch(DEVICE, [root], nodes)).logits])

@@ -71,8 +71,8 @@ def run_out(engine, monkeypatch, when):
     runner = engine.worker.step_runner
     run_round, failures = runner.run_round, []
 
-    def failing(jobs, waiting):
-        result = run_round(jobs, waiting)
+    def failing(jobs):
+        result = run_round(jobs)
         if when(jobs):
             failures.append(len(jobs))
             raise torch.OutOfMemoryError("Tried to allocate 2.00 GiB")

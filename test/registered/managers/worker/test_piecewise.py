@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from srt.args.server_args import ServerArgs
+from srt.backends.tree_ops import TreeOps
 from srt.distributed.ranks import Ranks
 from srt.managers.worker import piecewise
 from srt.managers.worker.build import WorkerBuilder
@@ -59,7 +60,7 @@ def passes(runner):
         if drafts:
             tree = Tree.upload(device, made_up_trees(len(jobs), 1 + drafts, vocab_size))
             slots = device.upload(indices([job.spare_slots for job in jobs]))
-            nodes = node_rows(tree.indices, tree.max_depth, slots)
+            nodes = node_rows(TreeOps(), tree.indices, tree.max_depth, slots)
         batch = build_batch(device, segments, nodes)
         with Launches() as launches:
             output = runner.forward(batch)

@@ -15,18 +15,16 @@ from msgspec.structs import replace
 from torch.nn.functional import pad
 
 from srt.backends.device_graphs import DeviceGraphs, GraphError
+from srt.backends.draft_sampler import DraftSampler
 from srt.managers.worker import speculation_builder
 from srt.model_executor import round_graphs
 from srt.model_executor.round_graphs import RoundGraphs
 from srt.models.heads import draft_vocabulary
 from srt.sampling.params import LogprobOptions, SamplingParams
 from srt.speculative.adaptive_tree import AdaptiveTree
-from srt.speculative.drafters.block import growth as block_growth
-from srt.speculative.drafters.model import growth
+from srt.speculative.drafters.model import draft_model
 from srt.speculative.drafters.model.base_drafter import BaseModelDrafter
 from srt.speculative.drafters.model.correction_fit import CorrectionEvidence
-from srt.speculative.drafters.model.sampler import DraftSampler, Noise
-from srt.speculative.merge import merge
 from srt.speculative.origin import Origin
 from srt.speculative.planner import constants
 from srt.speculative.planner.cost import Measurement
@@ -165,15 +163,16 @@ def without_graphs(engine, batches):
             drafter.model.restore(CorrectionEvidence())
     is_planned = isinstance(engine.worker.step_runner.speculation, AdaptiveTree)
 
-    def merge_as_if_padded(first, second):  # merging rounds probabilities, which settles ties
+    merged = Tree.merged
+
+    def merge_as_if_padded(first, ops, second):  # merging rounds probabilities, which settles ties
         if second.size == 1 and is_planned:
             second = Tree(pad(second.indices, (0, 1)), pad(second.probs, (0, 1), value=ABSENT), 1)
-        return merge(first, second)
+        return merged(first, ops, second)
 
     with (
         patch.object(RoundGraphs, "find", return_value=None),
-        patch.object(growth, "merge", merge_as_if_padded),
-        patch.object(block_growth, "merge", merge_as_if_padded),
+        patch.object(Tree, "merged", merge_as_if_padded),
     ):
         return [engine.generate(*requests(batch)) for batch in batches]
 
@@ -252,7 +251,7 @@ def test_a_failed_capture_is_reported_and_changes_no_answer(launch, caplog):
 
 def test_a_value_that_is_frozen_in_a_graph_would_show(launch, monkeypatch):
     """It passes the comparison at launch, and leaves the text alone."""
-    latest, noise_of, init = [], Noise.of, DraftSampler.__init__
+    latest, noise_for, init = [], draft_model.noise_for, DraftSampler.__init__
 
     def init_with_frozen_index(sampler, ops, token_map, noise, noise_ids):
         if noise:
@@ -261,7 +260,9 @@ def test_a_value_that_is_frozen_in_a_graph_would_show(launch, monkeypatch):
 
     monkeypatch.setattr(DraftSampler, "__init__", init_with_frozen_index)
     monkeypatch.setattr(
-        Noise, "of", lambda jobs, steps: latest.append(len(jobs[0].trunk)) or noise_of(jobs, steps)
+        draft_model,
+        "noise_for",
+        lambda jobs, steps: latest.append(len(jobs[0].trunk)) or noise_for(jobs, steps),
     )
     engine = launch("standalone", (1, 2, 3), max_running_requests=1)
     [(text, trees)] = rounds_of([engine.generate(*requests([SAMPLED]))])

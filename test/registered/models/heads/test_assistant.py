@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from srt.args.parser import parse_flags
+from srt.backends.draft_sampler import SCORE_TEMPERATURE
 from srt.errors import LaunchError
 from srt.models.config import load_model_config
-from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
 from srt.speculative.drafters.model.source import find_draft
 from support.assistant_reference import ReferenceAssistant, write_assistant
 from support.ci_register import register_cpu_ci, run_file

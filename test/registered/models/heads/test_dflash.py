@@ -6,13 +6,13 @@ from itertools import product
 import pytest
 import torch
 
+from srt.backends.draft_sampler import SCORE_TEMPERATURE
 from srt.backends.reference import Ops
 from srt.errors import LaunchError
 from srt.layers.rope import Rope
 from srt.models.config import load_model_config
 from srt.models.heads.folder import read_head_config
 from srt.speculative.drafters.block.paths import likeliest_paths
-from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
 from srt.training.trainers import trainer_class
 from srt.weights.quantizers import SCHEMES
 from support.ci_register import register_cpu_ci, register_cuda_ci, register_xpu_ci, run_file

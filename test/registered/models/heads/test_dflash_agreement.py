@@ -9,7 +9,7 @@ import shutil
 import pytest
 import torch
 
-from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
+from srt.backends.draft_sampler import SCORE_TEMPERATURE
 from support.ci_register import register_cpu_ci, run_file
 from support.dflash_heads import WatchedBlocks, write_dflash
 from support.in_process import InProcess

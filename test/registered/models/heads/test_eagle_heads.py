@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from safetensors.torch import load_file
 
 from gguf_export import export_gguf
+from srt.backends.draft_sampler import SCORE_TEMPERATURE
 from srt.models.config import load_model_config
 from srt.models.decoder import read_embedding
 from srt.models.heads.configs import TrainedFor
 from srt.models.heads.folder import read_head_config
-from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
 from support.ci_register import register_cpu_ci, run_file
 from support.in_process import InProcess
 from support.plain_eagle import LAYER_IDS, QWEN2, SECOND_SLIDES, PlainHead, renamed, write_files

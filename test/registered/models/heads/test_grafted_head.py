@@ -6,8 +6,8 @@ from collections import defaultdict
 import pytest
 from safetensors.torch import load_file, save_file
 
+from srt.backends.draft_sampler import SCORE_TEMPERATURE
 from srt.errors import LaunchError
-from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
 from support.ci_register import register_cpu_ci, run_file
 from support.in_process import InProcess
 from support.plain_graft import PlainGraft

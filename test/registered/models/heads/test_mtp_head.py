@@ -7,6 +7,7 @@ import torch
 
 from gguf_export import export_gguf
 from srt.args.parser import parse_flags
+from srt.backends.draft_sampler import SCORE_TEMPERATURE
 from srt.errors import LaunchError
 from srt.managers.messages import WorkerConfig
 from srt.managers.worker.memory_plan import Memory, MemoryPlan
@@ -15,7 +16,6 @@ from srt.models.heads import draft_vocabulary
 from srt.models.heads.catalog import remember_head
 from srt.models.heads.draft_vocabulary import DraftVocabulary
 from srt.models.heads.formats.mtp import MtpConfig
-from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
 from srt.speculative.drafters.model.source import find_draft
 from support.ci_register import register_cpu_ci, run_file
 from support.in_process import InProcess

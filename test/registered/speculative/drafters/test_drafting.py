@@ -6,10 +6,10 @@ from itertools import product
 import pytest
 import torch
 
+from srt.backends.draft_sampler import SCORE_TEMPERATURE
 from srt.models.heads.correction_factors import NO_FACTORS
 from srt.sampling.params import SamplingParams
 from srt.speculative.drafters.model import draft_model
-from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
 from support.chi_square import SIGNIFICANCE, fit
 from support.ci_register import register_cpu_ci, run_file
 from support.in_process import InProcess, draft_args, tree_args

@@ -136,17 +136,12 @@ def test_the_next_turn_is_read_from_where_the_last_one_ended(start, family):
 
 
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
-def test_it_reads_a_prompt_chunk_by_chunk_as_the_target_does(start, family):
+def test_it_reads_a_prompt_only_after_the_first_token(start, family):
     answer, rows = start(family, chunked_prefill_size=64).rounds_of(prompt_of(200), GREEDY)
-    assert rows[1:4] == pytest.approx([64] * 3, abs=1)  # a hybrid's passes overlap
-    assert max(rows[4:]) < 20
+    assert rows[:4] == [0] * 4  # the prompt's steps
+    assert rows[4] > 200
+    assert max(rows[5:]) < 20
     assert share_accepted([answer]) > 0.97
-
-
-def test_the_planner_has_it_read_a_lone_prompt_before_the_answer(start, monkeypatch):
-    make_drafting_pay(monkeypatch)
-    _, rows = start(tree=None, chunked_prefill_size=64).rounds_of(prompt_of(200), GREEDY)
-    assert sum(rows[:5]) == 200  # in the prompt's four steps
 
 
 def test_its_trees_are_those_of_the_same_model_with_the_targets_ids(tmp_path):

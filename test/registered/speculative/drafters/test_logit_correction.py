@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
+from srt.backends.draft_sampler import SCORE_TEMPERATURE
 from srt.models.heads import correction_factors, draft_vocabulary
 from srt.models.heads.correction_factors import NO_FACTORS, SMALL_MODEL_FACTORS, CorrectionFactors
 from srt.speculative.drafters.model import drafter
 from srt.speculative.drafters.model.correction_fit import CorrectionEvidence, CorrectionFit, Samples
-from srt.speculative.drafters.model.sampler import SCORE_TEMPERATURE
 from support.as_on_a_gpu import BACKEND, act_as_a_gpu
 from support.assistant_reference import ReferenceAssistant, write_assistant
 from support.ci_register import register_cpu_ci, run_file

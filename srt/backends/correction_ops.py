@@ -1,4 +1,4 @@
-"""The ops between a draft's passes, in plain PyTorch: correcting its logits and growing its tree.
+"""The ops that correct a draft's logits, in plain PyTorch.
 
 A GPU replays them in a graph. A CPU would pay for each of their many small calls, and has kernels.
 """
@@ -34,22 +34,23 @@ class Rejected(NamedTuple):
         return (weights[:, :, :, None] * self.changes[:, None]).flatten(2)
 
 
-class Candidates(NamedTuple):
-    """All that a draft proposes in a round, one depth after another. Column 0 is the root."""
+class Noted(NamedTuple):
+    """Room for the nodes whose children a draft scores: the root, then each pass's leaves."""
 
-    indices: Tensor  # [4, requests, size]: token ids, parents, depths and the bands of the scores
-    probs: Tensor  # [requests, size], of the whole path
+    first_depth: int  # of the children whose parents are noted
+    leaves: Tensor  # [requests, any, 2]: a token and its depth
+    followers: Followers  # [requests, the same, any], as the draft had them before any correction
 
 
-class Leaves(NamedTuple):
-    """The candidates that a pass expands. The first five are [requests, leaves]."""
+class Correction(NamedTuple):
+    """What a round adds to a draft's logits."""
 
-    columns: Tensor
-    token_ids: Tensor
-    parents: Tensor  # among the last pass's leaves
-    slots: Tensor
-    probs: Tensor
-    paths: Tensor  # [requests, leaves, width]: the slots from depth 1 down to each
+    pairs: Tensor  # from `recall`, like `recalled`
+    factors: Tensor  # [depths, 2], on the pairs. The last are for all deeper children too
+    recalled: Tensor
+    rejected: Rejected
+    share: Tensor  # [1], of its changes
+    noted: Noted
 
 
 def paired_logits(target: Tensor, own: Tensor) -> Tensor:
@@ -68,7 +69,12 @@ def recall_terms(logits: Tensor, probs: Tensor, remembered: Tensor) -> Tensor:
     return torch.stack([logits, *_floored_logs(probs, remembered)], -3)
 
 
-class DraftOps:
+class CorrectionOps:
+    def top_tokens(self, logits: Tensor, count: int, temperature: float) -> tuple[Tensor, Tensor]:
+        """Each row's likeliest tokens, best first: (float32 probabilities, ids), [rows, count]."""
+        probs, token_ids = torch.softmax(logits.float() / temperature, dim=-1).topk(count)
+        return probs, token_ids
+
     def recall(
         self,
         own_logits: Tensor,
@@ -119,21 +125,17 @@ class DraftOps:
         )
 
     def correct_logits(
-        self,
-        logits: Tensor,
-        pairs: Tensor,
-        factors: Tensor,
-        recalled: Tensor,
-        rejected: Rejected,
-        leaf_ids: Tensor,
-        share: Tensor,
+        self, logits: Tensor, correction: Correction, leaf_ids: Tensor, depth: int
     ) -> Tensor:
         """logits + factors @ pairs + recalled + share * changes. It may overwrite `logits`.
 
-        logits: [requests * leaves, width], after the tokens `leaf_ids` [requests, leaves]
-        pairs, recalled: from `recall`
-        factors, share: [2] and [1]
+        logits: [requests * leaves, width], of the children at `depth`, from 1
+        leaf_ids: [requests, leaves], their parents' tokens
         """
+        pairs, by_depth, recalled, rejected, share, noted = correction
+        if depth >= noted.first_depth:
+            self._note(logits, noted, leaf_ids, depth)
+        factors = by_depth[min(depth, len(by_depth)) - 1]
         change = (pairs[:, 0] * factors[0]).addcmul_(pairs[:, 1], factors[1]).add_(recalled)
         corrected = logits.unflatten(0, leaf_ids.shape) + change[:, None]
         followers = rejected.followers.flatten(1)[:, None]
@@ -141,48 +143,17 @@ class DraftOps:
         added = rejected.changes_for(leaf_ids) * (share * (columns == followers))
         return corrected.scatter_add_(2, columns.expand_as(added), added).flatten(0, 1)
 
-    def add_children(
-        self,
-        tree: Candidates,
-        first: int,
-        parents: Tensor,
-        children: Followers,
-        bounds: Tensor,
-        band_probs: Tensor | None,
-    ) -> None:
-        """Writes the columns of `tree` from `first` on.
-
-        parents: [requests, leaves], columns of `tree`
-        children: [requests * leaves, topk], with the draft's scores
-        bounds: ascending, between the bands of scores
-        band_probs: [requests, bands], what a score in each is worth, or None for itself
-        """
-        scores, token_ids = (it.view(len(parents), -1) for it in children)
-        scores = scores.nan_to_num(0)
-        bands = torch.bucketize(scores, bounds)
-        probs = scores if band_probs is None else band_probs.gather(1, bands)
-        each = parents[:, :, None].expand(-1, -1, children.probs.shape[1]).flatten(1)
-        depths, own = tree.indices[2].gather(1, each) + 1, slice(first, first + each.shape[1])
-        tree.indices[:, :, own] = torch.stack([token_ids, each, depths, bands])
-        tree.probs[:, own] = probs * tree.probs.gather(1, each)
-
-    def choose_leaves(
-        self, tree: Candidates, first: int, topk: int, paths: Tensor, slots: Tensor, depth: int
-    ) -> Leaves:
-        """The `topk` likeliest of the last leaves' children. Ties go to the earlier column.
-
-        first, depth: of those children
-        paths: of the last leaves
-        slots: [requests, any], `topk` for each depth from 1 on
-        """
-        children = tree.probs[:, first : first + paths.shape[1] * topk]
-        probs, best = (it[:, :topk] for it in children.sort(dim=1, descending=True, stable=True))
-        columns, parents = best + first, best // topk
-        own_slots = slots.narrow_copy(1, (depth - 1) * topk, topk)
-        paths = paths.take_along_dim(parents[:, :, None], 1)
-        paths[:, :, depth - 1] = own_slots
-        token_ids = tree.indices[0].gather(1, columns)
-        return Leaves(columns, token_ids, parents, own_slots, probs, paths)
+    def _note(self, logits: Tensor, noted: Noted, leaf_ids: Tensor, depth: int) -> None:
+        first = 0 if depth == 1 else 1 + (depth - 2) * leaf_ids.shape[1]
+        places = slice(first, first + leaf_ids.shape[1])
+        tokens, depths = noted.leaves[:, places].unbind(2)
+        if not (count := tokens.shape[1]):
+            return
+        tokens.copy_(leaf_ids[:, :count])
+        depths.fill_(depth - 1)
+        found = self.top_tokens(logits, noted.followers.probs.shape[2], 1)
+        for kept, new in zip(noted.followers, found, strict=True):
+            kept[:, places].copy_(new.unflatten(0, leaf_ids.shape)[:, :count])
 
 
 def _floored_logs(*probs: Tensor) -> Iterator[Tensor]:

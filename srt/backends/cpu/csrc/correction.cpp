@@ -1,11 +1,9 @@
-// Correcting a draft's logits, and growing its tree.
-#include "drafting.h"
+#include "correction.h"
 
-#include <numeric>
 #include <vector>
 
+#include "kernels.h"
 #include "thread_pool.h"
-#include "vec.h"
 
 namespace alula {
 namespace {
@@ -112,75 +110,39 @@ void weigh_rejected(const int64_t* nodes, Followers target, Indices rows, const 
   }
 }
 
-void correct_logits(Matrix logits, Matrix pairs, const float* factors, Matrix recalled, Rejected rejected,
-                    const int64_t* leaf_ids, float share) {
-  const int64_t width = logits.columns, leaves = logits.rows / recalled.rows;
-  // By rows, as in the `top_tokens` before and after it.
+void correct_row(const Correction& correction, float* logits, int64_t request, int64_t leaf, int64_t leaves, int64_t token,
+                 int64_t depth) {
+  const auto& [pairs, by_depth, recalled, rejected, share, noted] = correction;
+  const int64_t width = recalled.columns, place = depth == 1 ? 0 : 1 + (depth - 2) * leaves + leaf;
+  if (noted.first_depth <= depth && place < noted.leaves) {
+    const int64_t at = request * noted.leaves + place, count = noted.probs.columns;
+    noted.tokens_and_depths[2 * at] = token, noted.tokens_and_depths[2 * at + 1] = depth - 1;
+    top_of_row({logits, size_t(width)}, 1, {noted.probs[at], size_t(count)}, noted.followers + at * count);
+  }
+
+  const float* const factors = by_depth[std::min(depth, by_depth.rows) - 1];
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const auto of = [&](const float* from) { return load_upto(from + i, width - i); };
+    const Vec change = fma(of(pairs[2 * request + 1]), splat(factors[1]), of(pairs[2 * request]) * factors[0]);
+    store_upto(logits + i, width - i, of(logits) + (change + of(recalled[request])));
+  }
+
+  const int64_t first = request * rejected.nodes, end = first + rejected.nodes, count = rejected.changes.columns;
+  const int64_t alike = std::count(rejected.token_ids + first, rejected.token_ids + end, token);
+  for (int64_t node = first; node < end; ++node) {
+    if (rejected.token_ids[node] != token) continue;
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t column = rejected.followers[node * count + i];
+      if (0 <= column && column < width) logits[column] += 1.f / alike * rejected.changes[node][i] * share;
+    }
+  }
+}
+
+void correct_logits(Matrix logits, const Correction& correction, const int64_t* leaf_ids, int64_t depth) {
+  const int64_t leaves = logits.rows / correction.recalled.rows;
   parallel_for(logits.rows, [&](int64_t row) {
-    const int64_t request = row / leaves;
-    float* values = logits[row];
-    for (int64_t i = 0; i < width; i += kLanes) {
-      const auto of = [&](const float* from) { return load_upto(from + i, width - i); };
-      const Vec change = fma(of(pairs[2 * request + 1]), splat(factors[1]), of(pairs[2 * request]) * factors[0]);
-      store_upto(values + i, width - i, of(values) + (change + of(recalled[request])));
-    }
-
-    const int64_t first = request * rejected.nodes, end = first + rejected.nodes, count = rejected.changes.columns;
-    const int64_t alike = std::count(rejected.token_ids + first, rejected.token_ids + end, leaf_ids[row]);
-    for (int64_t node = first; node < end; ++node) {
-      if (rejected.token_ids[node] != leaf_ids[row]) continue;
-      for (int64_t i = 0; i < count; ++i) {
-        const int64_t column = rejected.followers[node * count + i];
-        if (0 <= column && column < width) values[column] += 1.f / alike * rejected.changes[node][i] * share;
-      }
-    }
+    correct_row(correction, logits[row], row / leaves, row % leaves, leaves, leaf_ids[row], depth);
   });
-}
-
-void add_children(Candidates tree, int64_t first, const int64_t* parents, Followers children,
-                  std::span<const float> bounds, const float* band_probs) {
-  const int64_t leaves = children.probs.rows / tree.probs.rows, topk = children.probs.columns;
-  for (int64_t leaf = 0; leaf < children.probs.rows; ++leaf) {
-    const int64_t request = leaf / leaves, parent = parents[leaf];
-    for (int64_t rank = 0; rank < topk; ++rank) {
-      const int64_t column = first + leaf % leaves * topk + rank;
-      const float score = std::isnan(children.probs[leaf][rank]) ? 0 : children.probs[leaf][rank];
-      const int64_t band = std::lower_bound(bounds.begin(), bounds.end(), score) - bounds.begin();
-      const float prob = band_probs ? band_probs[request * (bounds.size() + 1) + band] : score;
-      tree.of(Candidates::kToken, request)[column] = children.token_ids[leaf * topk + rank];
-      tree.of(Candidates::kParent, request)[column] = parent;
-      tree.of(Candidates::kDepth, request)[column] = tree.of(Candidates::kDepth, request)[parent] + 1;
-      tree.of(Candidates::kBand, request)[column] = band;
-      tree.probs[request][column] = prob * tree.probs[request][parent];
-    }
-  }
-}
-
-void choose_leaves(Candidates tree, int64_t first, const int64_t* paths, int64_t leaves, int64_t width,
-                   const int64_t* slots, int64_t slot_stride, int64_t depth, int64_t* indices, Matrix probs,
-                   int64_t* new_paths) {
-  const int64_t topk = probs.columns, field = probs.rows * topk;
-  std::vector<int64_t> order(leaves * topk);
-  for (int64_t request = 0; request < probs.rows; ++request) {
-    const float* children = tree.probs[request] + first;
-    std::iota(order.begin(), order.end(), 0);
-    for (int64_t rank = 0; rank < topk; ++rank) {
-      // The rest keep their order, so that ties go to the earlier column.
-      const auto next = order.begin() + rank;
-      const auto found = std::max_element(next, order.end(), [&](int64_t a, int64_t b) { return children[a] < children[b]; });
-      std::rotate(next, found, found + 1);
-
-      const int64_t leaf = request * topk + rank, column = first + *next, parent = *next / topk;
-      const int64_t slot = slots[request * slot_stride + rank];
-      indices[leaf] = column;
-      indices[field + leaf] = tree.of(Candidates::kToken, request)[column];
-      indices[2 * field + leaf] = parent;
-      indices[3 * field + leaf] = slot;
-      probs[request][rank] = children[*next];
-      std::copy_n(paths + (request * leaves + parent) * width, width, new_paths + leaf * width);
-      new_paths[leaf * width + depth - 1] = slot;
-    }
-  }
 }
 
 }  // namespace alula

@@ -5,17 +5,14 @@ that adds the same noise guesses that very token, and not just a likely one. Thi
 a draft is accepted only if it equals the target's own draw.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from srt.backends.correction_ops import CorrectionOps
 from srt.backends.noise import gumbel_noise_of, noise_keys
-from srt.backends.reference import Ops
-from srt.managers.worker.requests import Job
-from srt.model_executor.staging import Array
 
 # A draft's first choice is the target's more often than the draft's own probability says.
 SCORE_TEMPERATURE = 0.6
@@ -23,24 +20,17 @@ NOISY_TOKENS = 64  # of the draft's likeliest; noise for a whole vocabulary woul
 
 
 class Noise(NamedTuple):
-    temperatures: Array  # [requests]
-    seeds: Array  # [requests, 1]
-    indices: Array  # [requests, steps], in the answer
+    """Arrays on the host, and tensors once they are staged."""
 
-    @classmethod
-    def of(cls, jobs: Sequence[Job], steps: int) -> Self:
-        requests = [job.request for job in jobs]
-        return cls(
-            np.array([it.sampling.temperature * it.is_sampled for it in requests], np.float32),
-            np.array([[it.sampling.seed] for it in requests], np.int64),
-            np.add.outer([it.answer_length for it in requests], np.arange(steps)),
-        )
+    temperatures: Any  # [requests]
+    seeds: Any  # [requests, 1]
+    indices: Any  # [requests, steps], in the answer
 
 
 class DraftSampler:
     def __init__(
         self,
-        ops: Ops,
+        ops: CorrectionOps,
         token_map: Tensor | None,
         noise: Noise | None,
         noise_ids: Tensor | None = None,
