@@ -12,7 +12,7 @@ from srt.args import values
 from srt.args.sampling_flags import SAMPLING_DEFAULTS
 from srt.args.values import COUNT, FILE, INDEX, MODEL, NAME, Choice, Flag, Value
 
-LOW_BIT_TYPES = ("sym_int8", "sym_int5", "sym_int4", "asym_int4")  # made at load
+LOW_BIT_TYPES = ("sym_int8", "sym_int4", "asym_int4")  # made at load, from any checkpoint
 TREE_FIELDS = ("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens")
 AUTO, OFF = "auto", "none"  # of --speculative-algorithm. ServerArgs holds None for the second
 FOREIGN_BACKENDS = ("aiter", "fa3", "fa4", "flashinfer", "intel_amx", "trtllm_mha")  # ignored

@@ -34,6 +34,7 @@ class Trial(msgspec.Struct):
     server_info: dict[str, Any] = {}
     round_tokens: int = 0
     rounds: int = 0
+    verify_seconds: float = 0
 
 
 class Measurement(msgspec.Struct):
@@ -44,6 +45,7 @@ class Measurement(msgspec.Struct):
     prefill_speed: float | None
     overall_speed: float | None  # of all requests together, prefill included
     tokens_per_round: float | None
+    verify_share: float | None  # the target's passes, over the answers' time after their first text
     launch_seconds: list[float]
     peak_memory: list[int]
     server_info: dict[str, Any]
@@ -85,6 +87,7 @@ def take_turn(
         [old], [new] = before["internal_states"], trial.server_info.pop("internal_states")
         trial.round_tokens += new["round_tokens"] - old["round_tokens"]
         trial.rounds += new["rounds"] - old["rounds"]
+        trial.verify_seconds += new["verify_seconds"] - old["verify_seconds"]
     trial.answers += answers
     trial.seconds += seconds
 
@@ -105,6 +108,9 @@ def summarize(trials: list[Trial]) -> Measurement:
         ),
         tokens_per_round=ratio(
             sum(it.round_tokens for it in trials), sum(it.rounds for it in trials)
+        ),
+        verify_share=ratio(
+            sum(it.verify_seconds for it in trials), sum(it.decode_seconds for it in answers)
         ),
         launch_seconds=[it.launch_seconds for it in trials if it.launch_seconds],
         peak_memory=[it.peak_memory for it in trials if it.peak_memory],

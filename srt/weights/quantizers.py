@@ -1,6 +1,6 @@
 """Rounding a matrix to few bits, in plain PyTorch. cpu/csrc/quantizers.cpp does the same, faster.
 
-Below 8 bits, each group tries several grids, fits its scale (and zero) to the codes by least
+At 4 bits, each group tries several grids, fits its scale (and zero) to the codes by least
 squares, and keeps the grid with the least error. An error counts for more in a large weight, and
 in a column whose input is known to be large.
 """
@@ -14,7 +14,6 @@ from srt.weights.quantized import QuantizedMatrix
 
 SCHEMES = {
     "sym_int8": SYM_INT8,
-    "sym_int5": Layout(5, 32),
     "sym_int4": Layout(4, 32),
     "asym_int4": Layout(4, 32, has_zeros=True),
 }
@@ -51,7 +50,7 @@ def quantize(
     elif has_zeros:
         scales, zeros = _fit_scales_and_zeros(groups, importance * _prominence(groups))
     else:
-        scales = _fit_scales(groups, importance * _prominence(groups), 1 << bits - 1)
+        scales = _fit_scales(groups, importance * _prominence(groups))
     steps = torch.where(scales == 0, 0, groups / scales)
     codes = (steps + (1 << bits - 1 if zeros is None else zeros)).round().clamp(0, (1 << bits) - 1)
     return QuantizedMatrix(
@@ -72,13 +71,13 @@ def _prominence(groups: Tensor) -> Tensor:
     return magnitudes / magnitudes.amax(-1, keepdim=True).clamp(min=_TINY) + _MIN_IMPORTANCE
 
 
-def _fit_scales(groups: Tensor, importance: Tensor, middle: int) -> Tensor:
-    # Levels reach further below zero than above, so the scale's sign puts the extreme weight there.
+def _fit_scales(groups: Tensor, importance: Tensor) -> Tensor:
+    # Levels run from -8 to 7, so the scale takes the sign that puts the extreme weight at -8.
     extreme = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
     shares = torch.where(extreme == 0, 0, groups / extreme)
-    best, scales = torch.zeros_like(extreme), extreme / -middle
+    best, scales = torch.zeros_like(extreme), extreme / -8
     for stretch in _STRETCHES:
-        levels = (shares * -(middle + stretch)).round().clamp(-middle, middle - 1)
+        levels = (shares * -(8 + stretch)).round().clamp(-8, 7)
         weighted = levels * importance
         product = _total(groups * weighted)
         fitted = product / _total(levels * weighted).clamp(min=_TINY)

@@ -42,7 +42,7 @@ class PackedExperts(NamedTuple):
 
 
 class ProductOps(NativeOps):
-    quantizations = ("sym_int8", "sym_int5", "sym_int4", "asym_int4")
+    quantizations = ("sym_int8", "sym_int4", "asym_int4")
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)

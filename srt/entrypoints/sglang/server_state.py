@@ -31,6 +31,7 @@ async def server_info(manager: TokenizerManager) -> Json:
     state |= {
         "rounds": totals.rounds,
         "round_tokens": totals.round_tokens,
+        "verify_seconds": totals.verify_seconds,
         "prompt_tokens": totals.prompt_tokens,
         "completion_tokens": totals.completion_tokens,
         "cached_tokens": totals.cached_tokens,

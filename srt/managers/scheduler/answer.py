@@ -7,7 +7,10 @@ from srt.sampling.params import SamplingParams
 
 
 class Answer:
-    """Takes tokens one at a time, so the result is the same however a step groups them."""
+    """Takes tokens one at a time, so the result is the same however a step groups them.
+
+    Only stop strings need a token's text at once. Otherwise it is decoded when it is taken.
+    """
 
     def __init__(self, sampling: SamplingParams, detokenizer: Detokenizer) -> None:
         self.finish: Finish | None = None
@@ -15,6 +18,8 @@ class Answer:
         self._detokenizer = detokenizer
         self._stop_ids = frozenset(sampling.stop_token_ids)
         self._length = 0
+        self._undecoded: list[tuple[int, bool]] = []  # each token, and whether it has no text
+        self._needs_flush = False
         self._text = ""  # decoded and not yet taken
         self._characters_taken = 0
         self._offsets: list[int] = []
@@ -35,11 +40,13 @@ class Answer:
         return token_ids
 
     def end(self, finish: Finish) -> None:
-        self._text += self._detokenizer.flush()
-        self.finish = finish
+        self.finish, self._needs_flush = finish, True
 
     def take_text(self) -> str:
         """The new text, less any ending that could still grow into a stop string."""
+        self._decode()
+        if self._needs_flush:
+            self._text, self._needs_flush = self._text + self._detokenizer.flush(), False
         cut = len(self._text)
         if self._sampling.stop and not self.finish:
             safe_length = min(self._in_shown.safe_length, self._in_spelt.safe_length)
@@ -49,7 +56,7 @@ class Answer:
         return text
 
     def take_offsets(self) -> list[int]:
-        """For each new token, if logprobs are wanted: the characters of the answer before it."""
+        """For each token of the text taken, if logprobs are wanted: the characters before it."""
         offsets, self._offsets = self._offsets, []
         return offsets
 
@@ -63,14 +70,8 @@ class Answer:
         may_stop = self._length >= sampling.min_new_tokens
         is_stop_token = may_stop and token_id in self._stop_ids
         self._length += 1
-        if sampling.logprobs:
-            self._offsets.append(self._characters_taken + len(self._text))
-        is_trimmed = is_stop_token and not sampling.no_stop_trim
-        piece = "" if is_trimmed else self._detokenizer.push(token_id)
-        self._text += piece
-        if piece and token_id in sampling.marker_ids:
-            self._marker_ends.append(self._characters_taken + len(self._text))
-        match = self._find_stop(token_id, piece) if sampling.stop else None
+        self._undecoded.append((token_id, is_stop_token and not sampling.no_stop_trim))
+        match = self._find_stop(token_id, self._decode()) if sampling.stop else None
 
         if is_stop_token:
             self.end(Finish("stop", matched=token_id))
@@ -80,6 +81,18 @@ class Answer:
             self.finish = Finish("stop", matched=match.stop)
         elif self._length >= sampling.max_new_tokens:
             self.end(Finish("length"))
+
+    def _decode(self) -> str:
+        """Returns the last token's text."""
+        piece, tokens, self._undecoded = "", self._undecoded, []
+        for token_id, is_trimmed in tokens:
+            if self._sampling.logprobs:
+                self._offsets.append(self._characters_taken + len(self._text))
+            piece = "" if is_trimmed else self._detokenizer.push(token_id)
+            self._text += piece
+            if piece and token_id in self._sampling.marker_ids:
+                self._marker_ends.append(self._characters_taken + len(self._text))
+        return piece
 
     def _find_stop(self, token_id: int, piece: str) -> StopMatch | None:
         skipped = self._detokenizer.skipped_text(token_id)

@@ -125,6 +125,7 @@ class Scheduler:
         self._grammars = GrammarTable(2 * self._max_running)
         self._worker_has_tokenizer = False
         self._outputs: list[RequestOutput] = []
+        self._without_text: list[tuple[RequestOutput, Answer]] = []  # of those
         self._drafter = DrafterStatus()
         self.stats_collector = StatsCollector()
 
@@ -187,6 +188,7 @@ class Scheduler:
         return plan
 
     def apply(self, result: StepResult) -> None:
+        self._add_texts()
         assignments, self._in_flight = self._in_flight.values(), {}
         self._drafter = result.drafter
         self._grammars.note_compiled(result.compiled_grammars)
@@ -207,6 +209,8 @@ class Scheduler:
             self._ledger.flush(())
 
     def take_outputs(self) -> list[RequestOutput]:
+        """It detokenizes, so call it once the worker has its next plan."""
+        self._add_texts()
         outputs, self._outputs = self._outputs, []
         return outputs
 
@@ -371,15 +375,21 @@ class Scheduler:
 
     def _emit(self, request: _Request, token_ids: list[int]) -> RequestOutput:
         answer, stats = request.answer, copy.copy(request.stats)
-        output = RequestOutput(request.id, answer.take_text(), token_ids, stats, answer.finish)
+        output = RequestOutput(request.id, "", token_ids, stats, answer.finish)
         output.queue_seconds, request.queue_seconds = request.queue_seconds, None
-        output.text_offsets = answer.take_offsets()
-        output.marker_ends = answer.take_marker_ends()
         output.prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs, []
         self._outputs.append(output)
+        self._without_text.append((output, answer))
         if answer.finish:
             self._grammars.remove(request.id)
         return output
+
+    def _add_texts(self) -> None:
+        for output, answer in self._without_text:
+            output.text = answer.take_text()
+            output.text_offsets = answer.take_offsets()
+            output.marker_ends = answer.take_marker_ends()
+        self._without_text.clear()
 
     def _release(self, running: _Running) -> None:
         del self._running[running.request.id]

@@ -8,7 +8,7 @@ from typing import Any, Self
 import msgspec
 import torch
 
-from srt.args.server_args import LOW_BIT_TYPES, ServerArgs
+from srt.args.server_args import ServerArgs
 from srt.errors import LaunchError
 from srt.layers.rope_tables import rotation_bytes
 from srt.managers.messages import WorkerConfig
@@ -66,8 +66,8 @@ class MemoryPlan:
         if (draft := self.config.draft) is None:
             return 0
         # No backend is open yet to ask for its `quantizations`.
-        fast = {"intel_xpu": ["sym_int8"]} if self.memory.is_gpu else {"cpu": LOW_BIT_TYPES}
-        default = draft.default_quantization(fast.get(self._backend, ()))
+        fast = "intel_xpu" if self.memory.is_gpu else "cpu"
+        default = "sym_int8" if self._backend == fast else None
         quantization = self.config.args.speculative_draft_model_quantization or default
         if draft.head:
             return draft.head.weight_bytes(draft.model, self._dtype.itemsize, quantization)

@@ -38,7 +38,7 @@ class ScriptedServers:
     def launch(self, args):
         key = args.attention_backend, args.speculative_eagle_topk
         server = types.SimpleNamespace(key=key, args=args, fault=self.faults.get(key), pool=4096)
-        server.state = {"rounds": 0, "round_tokens": 0}
+        server.state = {"rounds": 0, "round_tokens": 0, "verify_seconds": 0}
         self.launched.append(key)
         if server.fault == "launch" or (server.fault == "big" and self.up):
             raise LaunchError("It did not start.")

@@ -75,6 +75,15 @@ inline void settle([[maybe_unused]] IntVec& a, [[maybe_unused]] IntVec& b) {
 #endif
 }
 
+// For a vector that is used twice. GCC would read it for each use, and a tile is short of loads.
+inline BitVec load_once(const void* from) {
+  auto words = load_as<BitVec>(from);
+#if defined(__AVX512F__)
+  asm("" : "+v"(words));
+#endif
+  return words;
+}
+
 // Some CPUs multiply two bfloat16 pairs a lane in the time of one float.
 #if defined(__AVX512BF16__)
 constexpr bool kHasPairProducts = true;

@@ -93,7 +93,7 @@ struct IntegerFormat {
 #if defined(__aarch64__)
     if (kBits == 4 && F.levels == Levels::kEven && index % 2) return (IntVec)vshrq_n_u8(vld1q_u8(cycle), 4);
 #endif
-    const BitVec codes = field_of(kBits, index, [&](int at) { return load_as<BitVec>(cycle + at * sizeof(BitVec)); });
+    const BitVec codes = field_of(kBits, index, [&](int at) { return load_once(cycle + at * sizeof(BitVec)); });
     if constexpr (F.levels == Levels::kEven) {
       return (IntVec)(kIsSigned ? codes ^ 0x80 * kEachByte : codes);
     } else {

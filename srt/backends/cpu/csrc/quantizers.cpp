@@ -41,21 +41,21 @@ Grid cover_peak(const Vec (&weights)[Size], int limit) {
 }
 
 template <int Size>
-Grid fit_scale(const Vec (&weights)[Size], Vec (&importance)[Size], float middle) {
+Grid fit_scale(const Vec (&weights)[Size], Vec (&importance)[Size]) {
   const Vec extreme = extreme_of(weights);
-  Vec best{}, scale = extreme / -middle;
+  Vec best{}, scale = extreme / -8;
   rate_importance(weights, extreme, importance);
   for (int stretch = -kStretches; stretch <= kStretches; ++stretch) {
-    const Vec inverse = extreme == 0 ? Vec{} : -(middle + stretch * kStretchStep) / extreme;
+    const Vec inverse = extreme == 0 ? Vec{} : -(8 + stretch * kStretchStep) / extreme;
     Vec product{}, squares{};
     for (int i = 0; i < Size; ++i) {
-      const Vec level = nearest(weights[i] * inverse, -middle, middle - 1), weighted = level * importance[i];
+      const Vec level = nearest(weights[i] * inverse, -8, 7), weighted = level * importance[i];
       product = fma(weights[i], weighted, product), squares = fma(level, weighted, squares);
     }
     const Vec fitted = product / max(squares, splat(kTiny)), explained = fitted * product;
     scale = explained > best ? fitted : scale, best = max(explained, best);
   }
-  return {scale, splat(middle)};
+  return {scale, splat(8)};
 }
 
 template <int Size>
@@ -123,12 +123,11 @@ template <int Size, class T>
 void quantize_batch(const FloatMatrix& source, Format format, int64_t first, int64_t count, const Codes& out) {
   const Batch<Size> weights((const T*)source.values, source.inputs, source.inputs, first, count);
   Grid grid;
-  if (format.bits > 5) {
+  if (format.bits > 4) {
     grid = cover_peak(weights.by_input, (1 << (format.bits - 1)) - 1);
   } else {
     Batch<Size> importance(source.importance, 0, source.inputs, first, count);
-    grid = format.has_zeros ? fit_scale_and_zero(weights.by_input, importance.by_input)
-                            : fit_scale(weights.by_input, importance.by_input, format.middle());
+    grid = (format.has_zeros ? fit_scale_and_zero<Size> : fit_scale<Size>)(weights.by_input, importance.by_input);
   }
   Vec poison{};  // zero, or NaN for a group with a weight that is not finite
   for (const Vec weight : weights.by_input) poison += weight * 0;
@@ -138,7 +137,7 @@ void quantize_batch(const FloatMatrix& source, Format format, int64_t first, int
   const Vec inverse = grid.scale == 0 ? Vec{} : 1 / grid.scale;
   for (int64_t lane = 0; lane < count; ++lane)
     for (int i = 0; i < Size / kLanes; ++i) {
-      const Vec codes = nearest(weights.by_group[lane][i] * inverse[lane] + grid.zero[lane], 0, (1 << format.code_bits()) - 1);
+      const Vec codes = nearest(weights.by_group[lane][i] * inverse[lane] + grid.zero[lane], 0, format.bits == 4 ? 15 : 255);
       store_bytes(out.codes + (first + lane) * Size + i * kLanes, (BitVec) __builtin_convertvector(codes, IntVec));
     }
 }

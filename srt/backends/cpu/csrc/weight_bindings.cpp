@@ -151,7 +151,7 @@ void bind_weights(nb::module_& module, nb::class_<Kernels>& kernels) {
     check_shape(source, {kAny, kAny}, "source");
     const Format format = format_of(layout);
     const bool is_even = format.levels == Levels::kEven && !format.is_nested;
-    require(is_even && format.group_size <= 64 && (format.bits == 4 || !format.has_zeros),
+    require(is_even && format.group_size <= 64 && (format.bits == 4 || (format.bits > 6 && !format.has_zeros)),
             "there is no quantizer for this format");
     const int64_t outputs = source.shape(0), inputs = source.shape(1), groups = quantized_shape(format, outputs, inputs)[1];
     const FloatMatrix from{source.data(), element_of(source), outputs, inputs,

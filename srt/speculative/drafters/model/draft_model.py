@@ -33,7 +33,6 @@ from srt.speculative.drafters.model.growth import DraftInputs, Extension, Growth
 from srt.speculative.drafters.model.levels import LevelInputs
 from srt.speculative.drafters.model.logit_correction import LogitCorrection
 from srt.speculative.drafters.model.sizes import DraftSize
-from srt.speculative.drafters.model.source import is_deep
 from srt.speculative.drafters.model.states import DraftStates, Span
 from srt.speculative.drafters.model.vocabulary import (
     Columns,
@@ -49,6 +48,7 @@ from srt.speculative.rehearsal import even_shares, made_up_jobs, made_up_trees
 from srt.speculative.tree import HostTree, Tree, TreeArrays, TreeShape
 
 _CATCH_UP_ROWS = 512  # in one pass
+_MAX_HEAD_LAYERS = 8
 
 
 class DraftModel(BaseDraftModel[DraftInputs]):
@@ -76,9 +76,9 @@ class DraftModel(BaseDraftModel[DraftInputs]):
         self._vocab_size = vocab_size
         self._recurrent: DraftStates | None = None
         self._first_position = head.first_position if head else 0
-        # A layer or two cost little at any length. A shadow is a window already.
+        # A head's few layers cost little at any length. A shadow is a window already.
         can_slide = self.has_kv and not (runner.config.recurrences or foreign)
-        self._has_window = can_slide and is_deep(runner.config)
+        self._has_window = can_slide and runner.config.num_layers > _MAX_HEAD_LAYERS
         super().__init__(runner, correction)
 
     def replace_model(self, model: Model) -> None:

@@ -30,7 +30,7 @@ class DraftLoader:
         quantization: str | None,
     ) -> None:
         """`quantization` is the flag's value; with none, the backend's fastest form is used."""
-        asked = quantization or source.default_quantization(backend.ops.quantizations)
+        asked = quantization or next(iter(backend.ops.quantizations), None)
         flag = "--speculative-draft-model-quantization"
         self._low_bit = choose_precision(flag, None if asked == "unquant" else asked, source.model)
         self.source = source

@@ -1,7 +1,6 @@
 """Decides which files the drafter is made from, and checks that they fit the target."""
 
 import logging
-from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -24,8 +23,6 @@ from srt.weights.hub import fetch_file, fetch_head
 
 logger = logging.getLogger(__name__)
 
-_MAX_HEAD_LAYERS = 8
-
 
 class DraftSource(msgspec.Struct, frozen=True):
     model: ModelConfig  # a STANDALONE draft, a graft's sibling, or another head's own layers
@@ -45,18 +42,6 @@ class DraftSource(msgspec.Struct, frozen=True):
     def own_slots(self, args: ServerArgs) -> int:
         """The size of its KV pool, or 0 if its KV is at the target's slots."""
         return pool_slots(self.model, args.max_total_tokens) if self.is_foreign else 0
-
-    def default_quantization(self, fast: Sequence[str]) -> str | None:
-        """fast: the backend's `quantizations`. A deep draft's passes take long enough to repay the
-        few guesses that 5 bits lose."""
-        if is_deep(self.model) and "sym_int5" in fast and not self.model.quantized:
-            return "sym_int5"
-        return next(iter(fast), None)
-
-
-def is_deep(model: ModelConfig) -> bool:
-    """A small model or a graft's sibling, and no head of a few layers."""
-    return model.num_layers > _MAX_HEAD_LAYERS
 
 
 def find_draft(args: ServerArgs, target: ModelConfig) -> DraftSource | None:

@@ -6,8 +6,8 @@ Keys keep their positions in the text. An entry then serves any window, whicheve
 import numpy as np
 
 FIRST_TOKENS = 4  # attention leans on them, whatever they are
-MAX_CATCH_UP = 1024  # of the last positions. It does without any earlier ones that it lacks
-MAX_WINDOW = 2048
+MAX_CATCH_UP = 512  # of the last positions. It does without any earlier ones that it lacks
+MAX_WINDOW = 1024
 
 
 def left_out(is_current: np.ndarray, trunk: np.ndarray) -> range:

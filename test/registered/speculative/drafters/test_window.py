@@ -59,7 +59,6 @@ def test_the_window_slides_and_a_tape_drafts_the_same(models):
     ]
     keys = [call.args[0].rows.trunk_starts.diff().max() for call in extend.call_args_list]
     assert max(keys) == window.FIRST_TOKENS + WINDOW
-    assert taped.worker.info.resolved_args["speculative_draft_model_quantization"] == "sym_int5"
 
 
 if __name__ == "__main__":
