@@ -1,6 +1,6 @@
 """Counter-based Gumbel noise: a pure function of (seed, index in the answer, token id).
 
-cpu/csrc/sampling.cpp computes the same bits. A change here changes every seeded answer.
+cpu/csrc/noise.h computes the same bits. A change here changes every seeded answer.
 """
 
 import torch

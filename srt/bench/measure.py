@@ -45,7 +45,7 @@ class Measurement(msgspec.Struct):
     prefill_speed: float | None
     overall_speed: float | None  # of all requests together, prefill included
     tokens_per_round: float | None
-    verify_share: float | None  # the target's passes, over the answers' time after their first text
+    verify_share: float | None  # of one client's decoding, which the target's passes take
     launch_seconds: list[float]
     peak_memory: list[int]
     server_info: dict[str, Any]
@@ -87,7 +87,8 @@ def take_turn(
         [old], [new] = before["internal_states"], trial.server_info.pop("internal_states")
         trial.round_tokens += new["round_tokens"] - old["round_tokens"]
         trial.rounds += new["rounds"] - old["rounds"]
-        trial.verify_seconds += new["verify_seconds"] - old["verify_seconds"]
+        if workload.concurrency == 1:  # or the answers' times overlap
+            trial.verify_seconds += new["verify_seconds"] - old["verify_seconds"]
     trial.answers += answers
     trial.seconds += seconds
 

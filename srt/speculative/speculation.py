@@ -138,6 +138,12 @@ class FixedTree(Speculation):
         super().__init__(drafters, costs, device, clock, shape)
         self.spare_slots = max(drafter.spare_slots(shape) for drafter in drafters)
 
+    def finish(self, round: Round, outcomes: Outcomes) -> None:
+        super().finish(round, outcomes)
+        prompts = [job for job in round.jobs[len(round.answering) :] if job.request.wants_drafts]
+        for drafter in self.drafters:
+            drafter.prefill(prompts)
+
     def _draft(self, round: Round) -> Drafts | None:
         if not (jobs := round.drafting):
             return None

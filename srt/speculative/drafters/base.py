@@ -65,6 +65,10 @@ class Drafter(ABC):
     def inspect(self, round: Round, logits: Tensor) -> None:
         """Sees the target's logits, and adds to `round.readback` what `observe` will need."""
 
+    def prefill(self, jobs: Sequence[Job]) -> None:
+        """Under a fixed tree, after each chunk of a prompt but its last. A draft that needs all of
+        a long prompt reads it now, or one later step would hold up every stream."""
+
     def release(self, request: Request) -> None:
         """The request has ended."""
 

@@ -113,7 +113,7 @@ void weigh_rejected(const int64_t* nodes, Followers target, Indices rows, const 
 void correct_row(const Correction& correction, float* logits, int64_t request, int64_t leaf, int64_t leaves, int64_t token,
                  int64_t depth) {
   const auto& [pairs, by_depth, recalled, rejected, share, noted] = correction;
-  const int64_t width = recalled.columns, place = depth == 1 ? 0 : 1 + (depth - 2) * leaves + leaf;
+  const int64_t width = recalled.columns, place = (depth == 1 ? 0 : 1 + (depth - 2) * leaves) + leaf;
   if (noted.first_depth <= depth && place < noted.leaves) {
     const int64_t at = request * noted.leaves + place, count = noted.probs.columns;
     noted.tokens_and_depths[2 * at] = token, noted.tokens_and_depths[2 * at + 1] = depth - 1;

@@ -102,7 +102,7 @@ void multiply_in_tiles(const uint32_t* x, int rows, const BFloat16* lines, int64
   if (lower) amx::load<2>(&sums[upper][0], kSumsBytes), amx::load<3>(&sums[upper][1], kSumsBytes);
   BFloat16 padded[kRun * kLine<BFloat16>];
   for (; words > 0; words -= kRun, x += rows * kRun, lines += std::size(padded), prefetch.advance(sizeof padded)) {
-    for (size_t line = 0; 64 * line < sizeof padded; ++line) prefetch.fetch(lines, line);
+    for (size_t line = 0; 64 * line < sizeof padded; ++line) prefetch.fetch_far(lines, line);
     if (words < kRun) [[unlikely]] {  // what follows the panel could be NaN, or not there
       std::fill(std::copy_n(lines, words * kLine<BFloat16>, padded), std::end(padded), BFloat16{});
       lines = padded;

@@ -54,7 +54,13 @@ class Prefetch {
   __attribute__((always_inline)) void fetch(const void* start, int line = 0) const {
     const uintptr_t at = uintptr_t(start);
     __builtin_prefetch((const void*)(at + lead_ + 64 * line), 0, 2);
-    __builtin_prefetch((const void*)(at + (leads_ + at / 64 % kPageLines)[line] + 64 * line), 0, 3);
+    __builtin_prefetch((const void*)(at + led(at, line)), 0, 3);
+  }
+
+  // or this, to fetch into L2 alone,
+  __attribute__((always_inline)) void fetch_far(const void* start, int line) const {
+    const uintptr_t at = uintptr_t(start);
+    __builtin_prefetch((const void*)(at + lead_ + led(at, line)), 0, 2);
   }
 
   // and this after each few hundred bytes.
@@ -68,6 +74,8 @@ class Prefetch {
   }
 
  private:
+  __attribute__((always_inline)) int64_t led(uintptr_t start, int line) const { return (leads_ + start / 64 % kPageLines)[line] + 64 * line; }
+
   static constexpr int kFraction = 6;  // fixed-point bits
   uint64_t lead_;                      // from what is read to what is fetched into L2
   uint64_t lag_;                       // what that loses for each byte read

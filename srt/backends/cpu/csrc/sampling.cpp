@@ -99,7 +99,7 @@ void top_of_row(Logits values, float temperature, std::span<float> best, int64_t
   Vec mass{};
   for (int64_t i = 0; i < width; i += kLanes) {
     const Vec own = load_upto(&values[i], width - i, -INFINITY);
-    mass += own > -INFINITY ? exp_nonpositive((own - peak) * sharpness) : Vec{};
+    mass += own == -INFINITY ? Vec{} : exp_nonpositive((own - peak) * sharpness);
   }
   const float total = reduce_sum(mass);
   for (float& value : best) value = std::min(std::exp((value - peak) * sharpness) / total, 1.f);

@@ -15,9 +15,7 @@ struct Tree {
 
   Tree(Trees trees, int64_t request)
       : size(trees.probs.columns), tokens(trees.of(Trees::kToken, request)), parents(trees.of(Trees::kParent, request)),
-        depths(trees.of(Trees::kDepth, request)), labels(trees.of(Trees::kLabel, request)), probs(trees.probs[request]) {
-    check_indices({parents, size_t(size)}, size, "parent");
-  }
+        depths(trees.of(Trees::kDepth, request)), labels(trees.of(Trees::kLabel, request)), probs(trees.probs[request]) {}
 
   float given_parent(int64_t node) const {
     return probs[node] > 0 ? std::min(probs[node] / std::max(probs[parents[node]], 0.f), 1.f) : 0;
@@ -28,6 +26,10 @@ struct Tree {
     labels[column] = from.labels[node], probs[column] = from.probs[node];
   }
 };
+
+void check_parents(Trees trees) {
+  check_indices({trees.of(Trees::kParent, 0), size_t(trees.probs.rows * trees.probs.columns)}, trees.probs.columns, "parent");
+}
 
 void merge(const Tree& first, const Tree& second, int64_t first_claiming, int64_t forced, const Tree& out) {
   // Each by column of `out`: the probability given the parent, and what grammars force below it.
@@ -75,13 +77,13 @@ void merge(const Tree& first, const Tree& second, int64_t first_claiming, int64_
 }  // namespace
 
 void merge_trees(Trees first, Trees second, int64_t first_claiming, int64_t forced, Trees out) {
-  std::fill_n(out.of(Trees::kParent, 0), out.probs.rows * out.probs.columns, 0);
+  check_parents(first), check_parents(second);
   for (int64_t request = 0; request < out.probs.rows; ++request)
     merge({first, request}, {second, request}, first_claiming, forced, {out, request});
 }
 
 void best_nodes(Trees trees, Trees out) {
-  std::fill_n(out.of(Trees::kParent, 0), out.probs.rows * out.probs.columns, 0);
+  check_parents(trees);
   std::vector<int64_t> order(trees.probs.columns), columns(order.size());
   for (int64_t request = 0; request < out.probs.rows; ++request) {
     const Tree whole(trees, request), best(out, request);

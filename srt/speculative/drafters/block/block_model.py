@@ -78,6 +78,10 @@ class BlockModel(BaseDraftModel[BlockInputs]):
         positions: np.ndarray = first + np.flatnonzero(~self._is_current[job.trunk[first:end]])
         return positions
 
+    def prefill(self, jobs: Sequence[Job]) -> None:
+        if jobs:
+            self._store(self._claim(jobs, leave=0))
+
     def expand(
         self,
         jobs: Sequence[Job],
@@ -87,7 +91,7 @@ class BlockModel(BaseDraftModel[BlockInputs]):
     ) -> Expansion:
         """One pass, over blocks with `shape.steps` drafts."""
         count, joined = len(jobs), joined or [HostTree.root()] * len(jobs)
-        context, rows = self._claim(jobs), self.block_rows(shape.steps)
+        context, rows = self._claim(jobs, leave=1), self.block_rows(shape.steps)
         # A graph has room for all that the last blocks can have brought.
         if len(context.slots) > (
             count * (shape.steps + 1) if self.graphs.sizes else _CATCH_UP_ROWS
@@ -107,11 +111,11 @@ class BlockModel(BaseDraftModel[BlockInputs]):
     def new_acceptance(self) -> AcceptanceModel:
         return AcceptanceModel((self.topk,), self.trained_steps, DEPTH_CLASSES)
 
-    def _claim(self, jobs: Sequence[Job]) -> Context:
-        """What is missing before the roots. It has to be stored next."""
+    def _claim(self, jobs: Sequence[Job], leave: int) -> Context:
+        """What is missing before the trunks' last `leave` positions. It has to be stored next."""
         positions, slots = [], []
         for job in jobs:  # in turn, since they may share a prefix
-            positions.append(self.missing(job, len(job.trunk) - 1))
+            positions.append(self.missing(job, len(job.trunk) - leave))
             slots.append(job.trunk[positions[-1]])
             self._is_current[slots[-1]] = True
         return Context(indices(np.concatenate(positions)), indices(np.concatenate(slots)))

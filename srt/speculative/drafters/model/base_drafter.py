@@ -68,6 +68,9 @@ class BaseModelDrafter(Drafter, Generic[M]):
         for acceptance, rounds in zip(self._acceptance, by_kind, strict=True):
             self._watch.note(len(rounds), acceptance.learn(rounds))
 
+    def prefill(self, jobs: Sequence[Job]) -> None:
+        self.model.prefill(jobs)
+
     def state_dict(self) -> State:
         greedy, sampled = (acceptance.state_dict() for acceptance in self._acceptance)
         correction = self.model.learned._asdict()

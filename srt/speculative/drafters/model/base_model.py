@@ -124,6 +124,10 @@ class BaseDraftModel(ABC, Generic[Inputs]):
             self._correction.observe(outcomes, logits)
 
     @abstractmethod
+    def prefill(self, jobs: Sequence[Job]) -> None:
+        """As a Drafter's."""
+
+    @abstractmethod
     def _grow(self, size: DraftSize, inputs: Inputs, trunks: Tensor) -> list[Tensor]:
         """The device's part of a round, as `RoundGraphs` takes it."""
 

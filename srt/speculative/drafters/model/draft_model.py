@@ -1,9 +1,9 @@
 """A draft model with its KV: what it has computed, and what its next passes are to compute.
 
 The draft's entry for position p is made from token p and the target's features at p - 1, and is
-stored at the target's slot for p. Like the target's KV it depends on tokens 0 to p alone, so the
-radix cache shares both without knowing of drafts. Features are kept by slot as well, so the draft
-catches up when it is first asked to draft: after a prefill, a cache hit or a spell without drafts.
+stored at the target's slot for p. Like the target's KV it serves any text that begins with tokens 0
+to p, so the radix cache shares both without knowing of drafts. Features are kept by slot as well,
+so the draft can catch up when it is asked to draft: after a prefill, a cache hit or a rest.
 """
 
 from collections.abc import Sequence
@@ -112,6 +112,19 @@ class DraftModel(BaseDraftModel[DraftInputs]):
         unseen, end = self._left_out(job), len(job.trunk)
         return end - self._first_missing(job, unseen, end), end - len(unseen)
 
+    def prefill(self, jobs: Sequence[Job]) -> None:
+        if not self._has_window:
+            for job in jobs:
+                self._catch_up(job, range(0), len(job.trunk))
+
+    def _first_pass_rows(self, jobs: Sequence[Job], steps: int) -> int:
+        """At most, of each job. A graph holds only what a round brings, so a few late jobs catch up
+        in passes of their own."""
+        usual = steps + 1
+        if self.graphs.sizes and sum(self.backlog(job)[0] > usual for job in jobs) < steps:
+            return usual
+        return max(_CATCH_UP_ROWS // len(jobs), usual)
+
     def _left_out(self, job: Job) -> range:
         return left_out(self._is_current, job.trunk) if self._has_window else range(0)
 
@@ -144,8 +157,7 @@ class DraftModel(BaseDraftModel[DraftInputs]):
     ) -> Expansion:
         """Up to `shape.steps` passes, each expanding the likeliest leaves. The candidates are
         merged with the `joined` trees, and cut to `shape.nodes`."""
-        unseen = [*map(self._left_out, jobs)]
-        leave = max(_CATCH_UP_ROWS // len(jobs), shape.steps + 1)  # to the first pass
+        unseen, leave = [*map(self._left_out, jobs)], self._first_pass_rows(jobs, shape.steps)
         for job, own in zip(jobs, unseen, strict=True):
             if own:
                 self._catch_up(job, range(0), own.start)
@@ -181,7 +193,7 @@ class DraftModel(BaseDraftModel[DraftInputs]):
         return head.focuses if (head := self._growth.head) else [()]
 
     def _constant_factors(self, is_calibrated: bool) -> CorrectionFactors | None:
-        """None where they are fitted. A fixed tree learns nothing, so its drafts are repeatable."""
+        """None where they are fitted. A fixed tree learns nothing."""
         stored = head.correction if (head := self._growth.head) else None
         return stored or (None if is_calibrated else self._prior)
 

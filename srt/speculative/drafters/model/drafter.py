@@ -55,7 +55,7 @@ class ModelDrafter(BaseModelDrafter[DraftModel]):
             return self.model.expand(jobs, shape, ExpansionPolicy(), joined).tree
         policy = ExpansionPolicy.calibrated([*map(self._of, jobs)])
         if self.model.device.shares_memory:
-            keys = sum(len(job.trunk) for job in jobs)
+            keys = sum(self.model.backlog(job)[1] for job in jobs)
             seconds = float(self._costs.draft(len(jobs) * shape.topk, keys, len(jobs)))
             policy = policy.while_it_pays(self._most_common(jobs), limits, limits.rate * seconds)
         tree, candidates = self.model.expand(jobs, shape, policy, joined)

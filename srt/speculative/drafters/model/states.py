@@ -100,7 +100,7 @@ class DraftStates:
         needed = {int(job.trunk[end - 2]) for job, _, end in spans if end > 1}
         for job, start, end in spans:
             request = job.request
-            stays = start in (0, *request.checkpoints, request.prompt_length - 1)
+            stays = start in (0, *request.checkpoints)
             if not stays and self._latest.get(request) == (read := int(job.trunk[start - 1])):
                 self.forget({read} - needed)
             if end > 1:

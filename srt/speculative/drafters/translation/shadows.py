@@ -121,20 +121,17 @@ class Shadows:
     def _job(self, job: Job, shadow: Shadow, lease: Lease) -> ForeignJob:
         text, root, request = shadow.text, shadow.root, shadow.request
         length = len(text.ids) - root.num_pending
-        # In a prompt, the trunk goes as far as the target's.
-        end = min(max(bisect_left(text.owners, len(job.trunk)), 1), length)
-        request.token_ids, request.slots = text.ids[:length], lease.slots[: end - 1]
+        request.token_ids, request.slots = text.ids[:length], lease.slots[: length - 1]
         # The noise that a draft adds is that of its token's index in the target's answer.
         request.prompt_length = length - (job.request.answer_length - root.num_pending)
         request.checkpoints = range(0, length, _CHECKPOINT_EVERY)[-2:]
         last_starts_at = bisect_left(text.owners, text.num_read - 1)
         feature_slots = None
         if self._settings.has_features:
-            owners = np.array(text.owners)[:end].clip(max=len(job.trunk))
-            feature_slots = np.append(PADDING_SLOT, job.trunk)[owners]
+            feature_slots = np.append(PADDING_SLOT, job.trunk)[np.array(text.owners)[:length]]
         return ForeignJob(
             request,
-            [int(lease.slots[end - 1])],
+            [int(lease.slots[length - 1])],
             lease.spare_slots[: len(job.spare_slots)],
             first_tokens=root.first_tokens,
             takes_only_those=bool(root.pending),

@@ -72,25 +72,26 @@ def test_correction(ops, width):
 
     logits, leaf_ids = torch.randn(REQUESTS * 4, width), torch.randint(4, (REQUESTS, 4))
     logits[1, 2] = -torch.inf
-    for depth in (1, 2, 3, 4):  # by the last, there is no room left to note a leaf
-        own = correction(width, rejected)
+    # By depth 4 there is no room left to note a leaf.
+    for depth, first_depth in ((1, 1), (1, 2), (2, 2), (3, 1), (4, 1)):
+        own = correction(width, rejected, first_depth)
         theirs, leaves = deepcopy(own), 1 if depth == 1 else 4
         given = logits[: REQUESTS * leaves], leaf_ids[:, :leaves]
         expected = REFERENCE.correct_logits(given[0], theirs, given[1], depth)
         assert_close(ops.correct_logits(given[0].clone(), own, given[1], depth), expected)
         assert_close(own.noted, theirs.noted)
-        assert own.noted.followers.probs.any() == (depth < 4)
+        assert own.noted.followers.probs.any() == (first_depth <= depth < 4)
 
 
-def correction(width, rejected):
+def correction(width, rejected, first_depth=1):
     room = Followers(torch.zeros(REQUESTS, 7, 3), torch.zeros(REQUESTS, 7, 3, dtype=torch.int64))
-    noted = Noted(1, torch.zeros(REQUESTS, 7, 2, dtype=torch.int64), room)
+    noted = Noted(first_depth, torch.zeros(REQUESTS, 7, 2, dtype=torch.int64), room)
     hindsight = torch.randn(REQUESTS, 2, width), torch.randn(3, 2) / 4, torch.randn(REQUESTS, width)
     return Correction(*hindsight, rejected, torch.tensor([0.7]), noted)
 
 
 class ToyDraft:
-    """Its logits depend on all that a leaf is given: a token, a position, a path and features."""
+    """Its logits depend on all that a leaf is given: a token, a slot, a position and features."""
 
     WIDTH, VOCAB = 8, 80
 
@@ -166,6 +167,15 @@ def test_growth(ops, topk, kind):
     assert_close(*found, rtol=1e-4, atol=1e-5)
 
 
+def test_unusable_logits_give_children_of_no_worth(ops):
+    plan, logits = growth_plan(2, "plain", steps=1), torch.randn(REQUESTS, ToyDraft.VOCAB)
+    logits[0], logits[1, 50] = -torch.inf, torch.nan
+    given = plan, logits, torch.zeros(REQUESTS, 1, dtype=torch.int64), None
+    probs = ops.grow_trees(*given)[0].probs
+    assert_close(probs, REFERENCE.grow_trees(*given)[0].probs)
+    assert probs[:, 1:].any(1).tolist() == [False, False, True]
+
+
 def random_trees(rng, size):
     """So few tokens that two trees share paths. Some end in absent columns."""
     indices, probs = torch.zeros(4, REQUESTS, size, dtype=torch.int64), torch.ones(REQUESTS, size)
@@ -191,8 +201,7 @@ def test_trees(ops, seed):
     assert_close(ops.best_nodes(both, 10), best := REFERENCE.best_nodes(both, 10))
     slots = torch.randint(1, 99, (REQUESTS, 9))
     paths = ops.node_paths(best.indices, 8, slots)
-    is_there = best.probs[:, 1:] >= 0
-    assert_close(paths[is_there, :8], REFERENCE.node_paths(best.indices, 8, slots)[is_there])
+    assert_close(paths[:, :, :8], REFERENCE.node_paths(best.indices, 8, slots))
 
 
 def test_indices_out_of_range_are_refused(ops):

@@ -22,7 +22,7 @@ from srt.model_executor.round_graphs import RoundGraphs
 from srt.models.heads import draft_vocabulary
 from srt.sampling.params import LogprobOptions, SamplingParams
 from srt.speculative.adaptive_tree import AdaptiveTree
-from srt.speculative.drafters.model import draft_model
+from srt.speculative.drafters.model import draft_model, window
 from srt.speculative.drafters.model.base_drafter import BaseModelDrafter
 from srt.speculative.drafters.model.correction_fit import CorrectionEvidence
 from srt.speculative.origin import Origin
@@ -95,6 +95,7 @@ def models(tmp_path_factory):
         "none": (target, {}),
         "ngram": (target, {"speculative_algorithm": "NGRAM"}),
         "standalone": (target, draft_args(sibling)),
+        "deep": (target, draft_args(write_model(folder / "deep", **SMALL, num_hidden_layers=9))),
         "hybrid": (hybrid, draft_args(write_blurred_copy(hybrid, folder / "hybrid draft"))),
         "sliding": (
             sliding,
@@ -221,6 +222,27 @@ def test_a_round_is_lean_and_its_graphs_change_nothing(launch, monkeypatch, capl
     assert [it.token_ids for it in without_graphs(engine, plain)[0]] == [
         it.token_ids for it in answers[-1]
     ]
+
+
+@pytest.mark.parametrize("kind", ["deep", "hybrid"])
+def test_the_round_that_catches_up_with_a_prompt_has_its_graphs(launch, monkeypatch, kind):
+    monkeypatch.setattr(window, "MAX_CATCH_UP", 16)
+    engine = launch(kind, (2, 2, 4), max_running_requests=1)
+    with counted(engine) as rounds:
+        answers = engine.generate(work := ([*range(20)] * 2, SAMPLED))
+    assert {it.replays for it in rounds} == {2}
+    with patch.object(RoundGraphs, "find", return_value=None):
+        assert rounds_of([answers]) == rounds_of([engine.generate(work)])
+
+
+@pytest.mark.skipif(TEST_DEVICE != "cpu", reason="only a CPU has tapes")
+@pytest.mark.parametrize("kind", ["eagle", "eagle3", "graft", "mtp", "hybrid", "sliding"])
+def test_one_kernel_grows_the_trees_that_the_passes_do_one_by_one(models, kind):
+    target, flags = models[kind]
+    flags = flags | tree_args(4, 2, 8) | {"max_total_tokens": 256, "max_running_requests": 4}
+    engines = (InProcess(target, **flags, disable_cuda_graph=it) for it in (False, True))
+    taped, plain = (rounds_of([it.generate(*requests([GREEDY] * 2))]) for it in engines)
+    assert taped == plain
 
 
 def test_what_no_graph_holds_runs_as_it_is(launch):

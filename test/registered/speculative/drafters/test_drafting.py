@@ -105,6 +105,13 @@ def test_the_target_as_its_own_draft_is_always_right(model, shape, chunk):
             assert answer.stats.rounds == 60 // (shape[0] + 1)
 
 
+def test_under_a_fixed_tree_a_draft_reads_all_chunks_of_a_prompt_but_the_last(model):
+    engine = start(model, model, chunked_prefill_size=16)
+    draft = engine.worker.step_runner.speculation.drafters[0].model
+    engine.generate(greedy([*range(40)], 1))
+    assert draft._is_current.sum() == 32
+
+
 def test_a_tree_accepts_what_a_search_with_transformers_says(model, blurred, monkeypatch):
     """Each step expands the topk likeliest leaves, and every candidate is verified."""
     monkeypatch.setattr(draft_model, "SMALL_MODEL_FACTORS", NO_FACTORS)

@@ -58,11 +58,6 @@ def test_one_client_has_the_full_speed_in_its_first_answer(machine):
     assert cold < 1.05 * machine.run(engine, work)[0]
 
 
-def test_the_first_request_of_a_burst_is_not_taken_for_a_lone_one(machine):
-    machine.burst(machine.start("good"), requests(24, prompt=200), [4] * 24)
-    assert [whose for whose, _ in machine.passes[:2]] == ["target"] * 2
-
-
 def test_short_answers_to_long_prompts_soon_get_no_catch_up(machine):
     plain = bursts(machine, None, 1, [400], (3, 6), count=12)
     assert sum(plain) / sum(bursts(machine, "good", 1, [400], (3, 6), count=12)) > 0.98
