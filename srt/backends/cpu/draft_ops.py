@@ -37,7 +37,6 @@ class NativeDraftOps(NativeOps):
     def correct_logits(
         self, logits: Tensor, correction: Correction, leaf_ids: Tensor, depth: int
     ) -> Tensor:
-        logits = logits.contiguous()
         call(self.native.correct_logits, logits, correction, leaf_ids.contiguous(), depth)
         return logits
 

@@ -117,14 +117,6 @@ class DraftModel(BaseDraftModel[DraftInputs]):
             for job in jobs:
                 self._catch_up(job, range(0), len(job.trunk))
 
-    def _first_pass_rows(self, jobs: Sequence[Job], steps: int) -> int:
-        """At most, of each job. A graph holds only what a round brings, so a few late jobs catch up
-        in passes of their own."""
-        usual = steps + 1
-        if self.graphs.sizes and sum(self.backlog(job)[0] > usual for job in jobs) < steps:
-            return usual
-        return max(_CATCH_UP_ROWS // len(jobs), usual)
-
     def _left_out(self, job: Job) -> range:
         return left_out(self._is_current, job.trunk) if self._has_window else range(0)
 
@@ -137,6 +129,15 @@ class DraftModel(BaseDraftModel[DraftInputs]):
         current = self._is_current[job.trunk[start:limit]]
         first = limit if current.all() else start + int(current.argmin())
         return self._recurrent.start(job, first) if self._recurrent else first
+
+    def _first_span(self, job: Job, unseen: range, leave: int, is_calibrated: bool) -> Span:
+        """The job's part of a round's first pass, once all but `leave` positions are caught up."""
+        if unseen:
+            self._catch_up(job, range(0), unseen.start)
+        if (end := len(job.trunk) - leave) > 0:
+            self._catch_up(job, unseen, end)
+        first = self._logit_positions(job, is_calibrated)[0]
+        return job, self._first_missing(job, unseen, first), len(job.trunk)
 
     def _catch_up(self, job: Job, unseen: range, end: int) -> None:
         """Compute the missing entries before `end`, and after any that are unseen."""
@@ -157,25 +158,23 @@ class DraftModel(BaseDraftModel[DraftInputs]):
     ) -> Expansion:
         """Up to `shape.steps` passes, each expanding the likeliest leaves. The candidates are
         merged with the `joined` trees, and cut to `shape.nodes`."""
-        unseen, leave = [*map(self._left_out, jobs)], self._first_pass_rows(jobs, shape.steps)
-        for job, own in zip(jobs, unseen, strict=True):
-            if own:
-                self._catch_up(job, range(0), own.start)
-            if (end := len(job.trunk) - leave) > 0:
-                self._catch_up(job, own, end)
-        count, head, joined = len(jobs), self._growth.head, joined or [HostTree.root()] * len(jobs)
-        is_calibrated = policy.probs is not None
-        firsts = [self._logit_positions(job, is_calibrated)[0] for job in jobs]
-        spans = [
-            (job, self._first_missing(job, own, first), len(job.trunk))
-            for job, own, first in zip(jobs, unseen, firsts, strict=True)
-        ]
-        rows = [end - start for _, start, end in spans]
+        count, joined = len(jobs), joined or [HostTree.root()] * len(jobs)
+        unseen, head = [*map(self._left_out, jobs)], self._growth.head
         texts = [job.request.token_ids for job in jobs]
         focus = head.focus_for(texts, is_coarse=bool(self.graphs.sizes)) if head else ()
-        size = round_size(
-            jobs, shape, policy, joined, rows=sum(rows), rows_a_request=max(rows), focus=focus
-        )
+        for leave in (max(_CATCH_UP_ROWS // count, shape.steps + 1), shape.steps + 1):
+            spans = [
+                self._first_span(job, own, leave, is_calibrated=policy.probs is not None)
+                for job, own in zip(jobs, unseen, strict=True)
+            ]
+            rows = [end - start for _, start, end in spans]
+            size = round_size(
+                jobs, shape, policy, joined, rows=sum(rows), rows_a_request=max(rows), focus=focus
+            )
+            # Where a few late jobs keep the round from its graph, they get passes of their own.
+            late = sum(it > shape.steps + 1 for it in rows)
+            if not self.graphs.sizes or self.graphs.find(size) or late >= shape.steps:
+                break
         padded = self._with_padding_requests(size)
         inputs, trunks = self._inputs(padded, spans, unseen, policy, joined)
         nodes, probs, candidates = self.graphs.run(size, inputs, trunks)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
+import torch
 
 from srt.backends.growth_ops import StopRule
 from srt.model_executor.staging import Array
@@ -24,6 +25,6 @@ class ExpansionPolicy(NamedTuple):
 
     def while_it_pays(self, usual: AcceptanceModel, limits: Limits, step_tokens: float) -> Self:
         """For a device that can be read for nothing. A further step must bring `step_tokens`."""
-        probs, counts = usual.calibration.probs, usual.children_by_band(limits.shape.topk)
-        by_band = (it.astype(np.float32) for it in (probs, counts))
-        return self._replace(stop=StopRule(*by_band, limits.min_prob, step_tokens))
+        by_band = usual.calibration.probs, usual.children_by_band(limits.shape.topk)
+        probs, counts = torch.from_numpy(np.array(by_band, np.float32))
+        return self._replace(stop=StopRule(probs, counts, limits.min_prob, step_tokens))

@@ -121,7 +121,7 @@ class RoundCorrection:
             terms = terms._replace(noted=terms.noted._replace(first_depth=depths + 1))
         leaf_ids = torch.full((len(logits), 1), ANY_TOKEN, device=logits.device)
         for depth, row in enumerate(logits.unbind(1), 1):
-            row.copy_(self._owner.ops.correct_logits(row, terms, leaf_ids, depth))
+            row.copy_(self._owner.ops.correct_logits(row.contiguous(), terms, leaf_ids, depth))
         self.finish(depths)
 
     def finish(self, leaves: int) -> None:

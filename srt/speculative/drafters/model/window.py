@@ -13,5 +13,6 @@ MAX_WINDOW = 1024
 def left_out(is_current: np.ndarray, trunk: np.ndarray) -> range:
     """The positions that it does not see. is_current: by slot, whether the draft has an entry"""
     first, end = max(len(trunk) - MAX_WINDOW, FIRST_TOKENS), len(trunk) - MAX_CATCH_UP
-    missing = np.flatnonzero(~is_current[trunk[first:end]]) if first < end else ()
-    return range(FIRST_TOKENS, first + 1 + int(missing[-1]) if len(missing) else first)
+    if first < end and len(missing := np.flatnonzero(~is_current[trunk[first:end]])):
+        first += int(missing[-1]) + 1
+    return range(FIRST_TOKENS, first)

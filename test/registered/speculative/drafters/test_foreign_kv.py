@@ -131,16 +131,16 @@ def test_a_sampled_token_is_guessed_with_the_targets_noise(start):
 def test_the_next_turn_is_read_from_where_the_last_one_ended(start, family):
     engine, prompt = start(family), prompt_of(200)
     answer, rows = engine.rows_of(prompt)
-    assert rows == 200
+    assert rows == 200 + STEPS
     assert engine.rows_of(prompt + answer + prompt_of(10, 1))[1] < 60
 
 
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
 def test_it_reads_a_prompt_only_after_the_first_token(start, family):
     answer, rows = start(family, chunked_prefill_size=64).rounds_of(prompt_of(200), GREEDY)
-    assert rows[:4] == [0] * 4  # the prompt's steps
-    assert rows[4] > 200
-    assert max(rows[5:]) < 20
+    assert not any(rows[:5])  # in the prompt's four steps
+    assert rows[5] >= 200 + STEPS
+    assert max(rows[6:]) < 20
     assert share_accepted([answer]) > 0.97
 
 
@@ -211,12 +211,12 @@ def test_what_is_not_to_be_shared_is_read_anew(start):
     engine, prompt = start(), prompt_of(200)
     engine.rows_of(prompt)
     assert engine.rows_of(prompt)[1] < 30
-    assert engine.rows_of(prompt, replace(GREEDY, cache_salt="other"))[1] == 200
-    assert engine.rows_of(prompt, replace(GREEDY, trace=True))[1] == 200
+    assert engine.rows_of(prompt, replace(GREEDY, cache_salt="other"))[1] == 200 + STEPS
+    assert engine.rows_of(prompt, replace(GREEDY, trace=True))[1] == 200 + STEPS
     engine.scheduler.flush_cache()
-    assert engine.rows_of(prompt)[1] == 200
+    assert engine.rows_of(prompt)[1] == 200 + STEPS
     uncached = start(disable_radix_cache=True)
-    assert min(uncached.rows_of(prompt)[1] for _ in range(2)) == 200
+    assert min(uncached.rows_of(prompt)[1] for _ in range(2)) == 200 + STEPS
 
 
 def test_of_a_long_text_it_reads_a_window(start, monkeypatch):

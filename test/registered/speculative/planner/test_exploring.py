@@ -52,10 +52,13 @@ def test_a_cold_server_is_at_most_about_two_percent_behind(machine, draft, load)
 
 
 def test_one_client_has_the_full_speed_in_its_first_answer(machine):
-    work = requests(1, answer=128, prompt=400)
-    cold = machine.run(machine.start("good"), work)[0]
-    machine.run(engine := machine.start("good"), requests(1, answer=400, seed=1))
-    assert cold < 1.05 * machine.run(engine, work)[0]
+    cold = warm = 0
+    for seed in (0, 2, 3, 4):  # one answer's rounds vary by several percent
+        work = requests(1, answer=128, prompt=400, seed=seed)
+        cold += machine.run(machine.start("good"), work)[0]
+        machine.run(engine := machine.start("good"), requests(1, answer=400, seed=1))
+        warm += machine.run(engine, work)[0]
+    assert cold < 1.05 * warm
 
 
 def test_short_answers_to_long_prompts_soon_get_no_catch_up(machine):
