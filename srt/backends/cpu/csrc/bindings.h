@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "thread_pool.h"
 
 namespace nb = nanobind;
 
@@ -72,6 +73,13 @@ constexpr int64_t kMaxSize = INT32_MAX;  // of one axis; keeps products of sizes
 // Recorded calls. They hold bare pointers: whoever records keeps the tensors alive.
 struct Tape {
   std::vector<std::function<void()>> calls;
+  size_t last_product = 0;  // its place in `calls`
+
+  // The next call will read these weights.
+  void announce(std::span<const std::byte> weights) {
+    calls.insert(calls.begin() + last_product, [=] { expect_weights(weights); });
+    last_product = calls.size();
+  }
 
   void replay() const {
     nb::gil_scoped_release unlocked;
@@ -87,6 +95,10 @@ struct Kernels {
     if (recording) return recording->calls.push_back([=] { kernel(arguments...); });
     nb::gil_scoped_release unlocked;
     kernel(arguments...);
+  }
+
+  void announce(const Array& panels) {
+    if (recording) recording->announce({static_cast<const std::byte*>(panels.data()), panels.nbytes()});
   }
 };
 

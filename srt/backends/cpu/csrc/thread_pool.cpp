@@ -13,6 +13,8 @@
 #include <thread>
 #include <utility>
 
+#include "prefetch.h"
+
 #if defined(__linux__)
 #include <sched.h>
 #endif
@@ -23,15 +25,47 @@ namespace {
 // Spans the gaps between the ops of a pass. A longer spin would starve the other processes.
 constexpr auto kSpinTime = std::chrono::microseconds(300);
 
+struct alignas(64) {
+  std::atomic<const std::byte*> start;
+  std::atomic<int64_t> bytes;
+} expected;  // the two may not belong together, which can only waste a fetch
+
+// One thread's part in fetching the expected weights.
+class HeadStart {
+ public:
+  HeadStart(int self, int threads) : self_(self), threads_(threads) {}
+
+  // A line of each of several pages. Returns false once it has all that it wants.
+  bool fetch_some() {
+    if (const std::byte* const start = expected.start.load(std::memory_order_relaxed); start != start_) start_ = start, fetched_ = 0;
+    const int64_t share = expected.bytes.load(std::memory_order_relaxed) / threads_;
+    if (fetched_ >= std::min(share, kMaxBytes)) return false;
+    const int64_t within = fetched_ % (kInterleavedPages * kPage), first = self_ * share + fetched_ - within + within / kInterleavedPages;
+    for (int page = 0; page < kInterleavedPages; ++page) __builtin_prefetch((const void*)(uintptr_t(start_) + first + page * kPage), 0, 2);
+    fetched_ += kInterleavedPages * 64;
+    return true;
+  }
+
+ private:
+  static constexpr int64_t kMaxBytes = 256 << 10;  // so that it stays in L2
+  int self_, threads_;
+  const std::byte* start_ = nullptr;
+  int64_t fetched_ = 0;
+};
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
 template <class Condition>
-bool spin_until(const Condition& done) {
+bool spin_until(const Condition& done, HeadStart& head_start) {
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   for (int spins = 1; !done(); ++spins) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("yield");
-#endif
+    if (!head_start.fetch_some()) relax();
     if (spins % 64 == 0 && std::chrono::steady_clock::now() > deadline) return false;
   }
   return true;
@@ -87,7 +121,7 @@ class alignas(64) Share {
 
 class ThreadPool {
  public:
-  ThreadPool(int size, bool spins, std::vector<std::vector<int>> affinities) : shares_(size), spins_(spins) {
+  ThreadPool(int size, bool spins, std::vector<std::vector<int>> affinities) : shares_(size), spins_(spins), callers_start_(0, size) {
     affinities.resize(size);
     for (int self = 1; self < size; ++self)
       threads_.emplace_back([this, self, cpus = affinities[self]] { keep_this_thread_on(cpus), serve(self); });
@@ -108,14 +142,14 @@ class ThreadPool {
     ++loops_;
     helpers_.wake(false);  // which wakes the others, while this thread works
     work(0, false);
-    wait(caller_, [&] { return unfinished_ == 0; });
+    wait(caller_, callers_start_, [&] { return unfinished_ == 0; });
   }
 
  private:
   // Returns whether it slept.
   template <class Condition>
-  bool wait(Sleepers& sleepers, const Condition& done) {
-    if (done() || (spins_ && spin_until(done))) return false;
+  bool wait(Sleepers& sleepers, HeadStart& head_start, const Condition& done) {
+    if (done() || (spins_ && spin_until(done, head_start))) return false;
     sleepers.sleep_until(done);
     return true;
   }
@@ -133,8 +167,9 @@ class ThreadPool {
   }
 
   void serve(int self) {
+    HeadStart head_start(self, shares_.size());
     for (uint64_t seen = 0; !stopping_;) {
-      const bool slept = wait(helpers_, [&] { return loops_ != seen || stopping_; });
+      const bool slept = wait(helpers_, head_start, [&] { return loops_ != seen || stopping_; });
       seen = loops_;
       work(self, slept);
     }
@@ -144,6 +179,7 @@ class ThreadPool {
   std::vector<std::thread> threads_;
   const bool spins_;
   // Each on its own cache line, since threads spin on them.
+  alignas(64) HeadStart callers_start_;
   alignas(64) Loop loop_{};
   alignas(64) std::atomic<int64_t> unfinished_ = 0;
   alignas(64) std::atomic<uint64_t> loops_ = 0;
@@ -164,6 +200,11 @@ void set_num_threads(int count, int cpus, const std::vector<std::vector<int>>& a
   std::lock_guard lock(pool_mutex);
   pool = count > 1 ? std::make_unique<ThreadPool>(count, count <= cpus, affinities) : nullptr;
   pool_size = count;
+}
+
+void expect_weights(std::span<const std::byte> weights) {
+  expected.bytes.store(weights.size(), std::memory_order_relaxed);
+  expected.start.store(weights.data(), std::memory_order_relaxed);
 }
 
 int num_threads() { return pool_size; }

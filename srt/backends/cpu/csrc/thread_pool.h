@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 namespace alula {
@@ -11,6 +13,10 @@ void set_num_threads(int count, int cpus, const std::vector<std::vector<int>>& a
 
 // It may decide how work is cut into tasks, but never the order of a sum.
 int num_threads();
+
+// The weights of a later loop. A thread that waits fetches the start of its share meanwhile, so memory
+// stays busy through the small ops between two products.
+void expect_weights(std::span<const std::byte> weights);
 
 struct Loop {
   int64_t count;

@@ -137,6 +137,7 @@ void bind_weights(nb::module_& module, nb::class_<Kernels>& kernels) {
                            std::optional<int64_t> first, Array out) {
     const PackedWeight weight = packed(panels, outputs, inputs);
     const Matrix from = matrix(x, kAny, inputs, "x");
+    self.announce(panels);
     self.run(linear, from, weight, run_of(out, from.rows, outputs, first));
   });
 
@@ -171,6 +172,7 @@ void bind_weights(nb::module_& module, nb::class_<Kernels>& kernels) {
                                      Array out) {
     const QuantizedWeight weight = quantized(panels, outputs, inputs, layout, order);
     const Matrix from = matrix(x, kAny, inputs, "x");
+    self.announce(panels);
     self.run(quantized_linear, from, weight, run_of(out, from.rows, outputs, first));
   });
 
