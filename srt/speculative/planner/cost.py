@@ -12,8 +12,12 @@ Counts = np.ndarray | int  # of one pass, or of several
 
 
 def knot_rows(tile_heights: Sequence[int], has_experts: bool = False) -> tuple[int, ...]:
-    """A product that works on so many rows at a time steps up in cost after each tile."""
-    rows = {*constants.KNOT_ROWS, *tile_heights, *(2 * it for it in tile_heights)}
+    """A product that works on so many rows at a time steps up in cost after each tile. Within
+    the first, rows are free only until their arithmetic outlasts the reading of the weights."""
+    rows = {
+        *constants.KNOT_ROWS,
+        *(it * halves // 2 for it in tile_heights for halves in (1, 2, 4)),
+    }
     return tuple(sorted(rows.union(constants.EXPERT_KNOT_ROWS if has_experts else ())))
 
 

@@ -7,8 +7,8 @@
 
 namespace alula {
 
-// A task reads about 64 kB of weights.
-inline int64_t panels_per_task(int64_t bytes_read) { return std::max<int64_t>(1, (64 << 10) / bytes_read); }
+// A task reads about 192 kB of weights.
+inline int64_t panels_per_task(int64_t bytes_read) { return std::max<int64_t>(1, (192 << 10) / bytes_read); }
 
 constexpr int kTasksPerThread = 4;  // so that the last to end is not waited for long
 
@@ -43,9 +43,9 @@ struct Wave {
     const int64_t count = blocks * panels;
     const int64_t per_task = std::clamp<int64_t>(count / (kTasksPerThread * num_threads()), 1, panels_per_task(bytes_read));
     parallel_for(ceil_div(count, per_task), [&](int64_t task) {
-      for (int64_t i = task * per_task; i < std::min(count, (task + 1) * per_task); ++i) {
-        const int64_t block = i / panels, start = block_start(block);
-        body(start, block_start(block + 1) - start, i % panels);
+      for (int64_t i = task * per_task, end = std::min(count, i + per_task); i < end;) {
+        const int64_t block = i / panels, start = block_start(block), rows = block_start(block + 1) - start;
+        for (int64_t panel = i % panels; i < end && panel < panels; ++i, ++panel) body(start, rows, panel);
       }
     });
   }

@@ -1,5 +1,5 @@
 // Each thread starts on its own run of consecutive tasks, which keeps its reads sequential and on
-// its NUMA node, and then takes from the others' runs. A loop ends with its last task. So nobody
+// its NUMA node, and then takes from the ends of others'. A loop ends with its last task. So nobody
 // waits for a thread that is slow, asleep or has lost its core, unless it is in the middle of a task.
 #include "thread_pool.h"
 
@@ -109,9 +109,11 @@ class alignas(64) Share {
  public:
   void assign(uint64_t first, uint64_t end) { ends_.store(end << 32 | first, std::memory_order_release); }
 
-  std::optional<uint32_t> claim() {
+  // Another thread takes the last task, since the owner is already fetching for the first.
+  std::optional<uint32_t> claim(bool is_owner) {
     for (uint64_t ends = ends_.load(std::memory_order_relaxed); uint32_t(ends) < ends >> 32;)
-      if (ends_.compare_exchange_weak(ends, ends + 1, std::memory_order_acquire)) return uint32_t(ends);
+      if (ends_.compare_exchange_weak(ends, is_owner ? ends + 1 : ends - (1ull << 32), std::memory_order_acquire))
+        return is_owner ? uint32_t(ends) : uint32_t(ends >> 32) - 1;
     return std::nullopt;
   }
 
@@ -158,7 +160,7 @@ class ThreadPool {
     for (size_t offset = 0; offset < shares_.size(); ++offset) {
       Share& share = shares_[self + offset - (self + offset < shares_.size() ? 0 : shares_.size())];
       int64_t finished = 0;
-      for (; const auto task = share.claim(); ++finished) {
+      for (; const auto task = share.claim(offset == 0); ++finished) {
         if (std::exchange(wakes_others, false)) helpers_.wake(spins_);
         loop_.run(loop_.body, *task);
       }
