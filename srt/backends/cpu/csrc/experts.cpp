@@ -109,7 +109,7 @@ class Stage {
   void multiply(Matrix out) const {
     const Product& any = *experts_[wave_[0].expert];
     const int64_t panels = ceil_div(any.outputs, kPanelWidth);
-    const int64_t per_task = panels_per_task(any.panel_bytes), tasks = ceil_div(panels, per_task);
+    const int64_t per_task = std::max<int64_t>(1, kTaskBytes / any.panel_bytes), tasks = ceil_div(panels, per_task);
     const auto run = [&](int64_t task) {
       const size_t index = task / tasks;
       const Group &group = wave_[index], &next = wave_[std::min(index + 1, wave_.size() - 1)];

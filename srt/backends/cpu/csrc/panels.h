@@ -7,8 +7,8 @@
 
 namespace alula {
 
-// A task reads about 192 kB of weights.
-inline int64_t panels_per_task(int64_t bytes_read) { return std::max<int64_t>(1, (192 << 10) / bytes_read); }
+// Of weights. A task reads about the first, or up to the second while every thread has enough tasks.
+constexpr int64_t kTaskBytes = 64 << 10, kMaxTaskBytes = 192 << 10;
 
 constexpr int kTasksPerThread = 4;  // so that the last to end is not waited for long
 
@@ -41,7 +41,7 @@ struct Wave {
   template <class Body>
   void for_each_panel(int64_t bytes_read, const Body& body) const {
     const int64_t count = blocks * panels;
-    const int64_t per_task = std::clamp<int64_t>(count / (kTasksPerThread * num_threads()), 1, panels_per_task(bytes_read));
+    const int64_t per_task = std::clamp<int64_t>(count / (kTasksPerThread * num_threads()), 1, std::max<int64_t>(1, kMaxTaskBytes / bytes_read));
     parallel_for(ceil_div(count, per_task), [&](int64_t task) {
       for (int64_t i = task * per_task, end = std::min(count, i + per_task); i < end;) {
         const int64_t block = i / panels, start = block_start(block), rows = block_start(block + 1) - start;

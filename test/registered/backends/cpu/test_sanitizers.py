@@ -42,7 +42,7 @@ def run_sanitized(build, isa, *arguments):
 def test_the_suite_passes_and_an_overrun_is_caught(build, isa):
     compile_target(build, f"_{isa}")
     assert "heap-buffer-overflow" in run_sanitized(build, isa).stderr
-    files = sorted(HERE.glob("test_cpu_*.py"))
+    files = [*sorted(HERE.glob("test_cpu_*.py")), HERE / "test_draft_ops.py"]
     done = run_sanitized(build, isa, "-q", "-s", "-k", "not fastest_instruction_set", *files)
     assert done.returncode == 0, done.stdout + done.stderr
 

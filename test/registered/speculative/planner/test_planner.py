@@ -258,7 +258,9 @@ def test_a_small_gain_is_taken_for_one_request_and_not_for_a_batch():
 
 
 def test_one_lucky_request_does_not_slow_the_others_down():
-    costs = CostModel(Measurement(KNOT_ROWS, [1 + n / 40 for n in KNOT_ROWS[:9]], 0, 0), None)
+    costs = CostModel(
+        Measurement(KNOT_ROWS, [1 + n / 40 for n in KNOT_ROWS if n <= 32], 0, 0), None
+    )
     sure = [0.98] * 16
     assert verified(costs, [sure, *[[]] * 15]) == [0] * 16
     assert verified(costs, [[0.9, -1]] * 16) == [1] * 16
@@ -339,7 +341,7 @@ def test_the_first_rows_of_a_model_with_experts_are_priced_as_they_cost(tmp_path
     target = InProcess(model, max_total_tokens=512).worker.target
     monkeypatch.setattr(ModelRunner, "forward", forward)
     monkeypatch.setattr(measure, "perf_counter", lambda: sum(clock))
-    dense_draft = Measurement(KNOT_ROWS, [0.1, 0.2], 0, 0)
+    dense_draft = Measurement((1, 6), [0.1, 0.2], 0, 0)
     costs = CostModel(measure.measure(target), dense_draft)
     assert costs.target(np.arange(1, 4), 0, 1) == pytest.approx([*map(seconds, (1, 2, 3))])
     assert costs.draft(3, 0, 1) == pytest.approx(0.14)
