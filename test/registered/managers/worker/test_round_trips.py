@@ -227,6 +227,7 @@ def test_a_round_is_lean_and_its_graphs_change_nothing(launch, monkeypatch, capl
 @pytest.mark.parametrize("kind", ["deep", "hybrid"])
 def test_the_round_that_catches_up_with_a_prompt_has_its_graphs(launch, monkeypatch, kind):
     monkeypatch.setattr(window, "MAX_CATCH_UP", 16)
+    monkeypatch.setattr(window, "MAX_WINDOW", 24)
     engine = launch(kind, (2, 2, 4), max_running_requests=1)
     with counted(engine) as rounds:
         answers = engine.generate(work := ([*range(20)] * 2, SAMPLED))

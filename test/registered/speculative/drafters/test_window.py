@@ -2,6 +2,7 @@
 
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 
@@ -45,6 +46,13 @@ def test_its_logits_are_those_of_the_two_ends_at_their_own_positions(models):
             mask = torch.ones_like(seen)  # or the gap would be taken for the start of another text
             expected = reference(text.gather(1, seen), mask, position_ids=seen).logits[0, -1]
             torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
+
+
+def test_a_text_that_fits_the_window_is_read_whole():
+    trunk, is_current = np.arange(60), np.zeros(60, bool)
+    fitting = window.FIRST_TOKENS + WINDOW
+    assert not window.left_out(is_current, trunk[:fitting])
+    assert window.left_out(is_current, trunk[: fitting + 1]).stop == fitting + 1 - CATCH_UP
 
 
 def test_the_window_slides_and_a_tape_drafts_the_same(models):
