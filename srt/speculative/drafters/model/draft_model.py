@@ -72,7 +72,7 @@ class DraftModel(BaseDraftModel[DraftInputs]):
         )
         noise_ids = self._foreign.target_ids if self._foreign else None
         self._growth = Growth(runner, features, correction, noise_ids)
-        self.has_kv = self._growth.has_kv
+        self.has_kv = head is None or head.has_kv
         self._vocab_size = vocab_size
         self._recurrent: DraftStates | None = None
         self._first_position = head.first_position if head else 0
@@ -107,10 +107,14 @@ class DraftModel(BaseDraftModel[DraftInputs]):
         if self._recurrent:
             self._recurrent.forget(slots)
 
-    def backlog(self, job: Job) -> tuple[int, int]:
-        """How many entries the job's next round must compute, and how many keys it will see."""
-        unseen, end = self._left_out(job), len(job.trunk)
-        return end - self._first_missing(job, unseen, end), end - len(unseen)
+    def backlog(self, job: Job) -> int:
+        """How many entries the job's next round must compute."""
+        end = len(job.trunk)
+        return end - self._first_missing(job, self._left_out(job), end)
+
+    def num_keys(self, job: Job) -> int:
+        """That the job's next round will see."""
+        return len(job.trunk) - len(self._left_out(job))
 
     def prefill(self, jobs: Sequence[Job]) -> None:
         if not self._has_window:

@@ -29,7 +29,8 @@ class ModelDrafter(BaseModelDrafter[DraftModel]):
     def offer(self, jobs: Sequence[Job], limits: Limits) -> Offer:
         assert self._costs, "a fixed tree takes no offers"
         count, draft, acceptance = len(jobs), self._costs.draft, self._most_common(jobs)
-        behind, keys = np.transpose([*map(self.model.backlog, jobs)])
+        behind = np.array([*map(self.model.backlog, jobs)])
+        keys = np.array([*map(self.model.num_keys, jobs)])
         first, *further = draft(count * np.array([_USUAL_ROWS, *TOPKS]), keys.sum(), count)
         missed = (behind - _MAX_USUAL_ROWS).clip(min=0)
         late = int(np.count_nonzero(missed))
@@ -55,7 +56,7 @@ class ModelDrafter(BaseModelDrafter[DraftModel]):
             return self.model.expand(jobs, shape, ExpansionPolicy(), joined).tree
         policy = ExpansionPolicy.calibrated([*map(self._of, jobs)])
         if self.model.device.shares_memory:
-            keys = sum(self.model.backlog(job)[1] for job in jobs)
+            keys = sum(map(self.model.num_keys, jobs))
             seconds = float(self._costs.draft(len(jobs) * shape.topk, keys, len(jobs)))
             policy = policy.while_it_pays(self._most_common(jobs), limits, limits.rate * seconds)
         tree, candidates = self.model.expand(jobs, shape, policy, joined)

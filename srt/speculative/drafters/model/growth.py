@@ -63,10 +63,6 @@ class Growth:
     def head(self) -> Head | None:
         return self._runner.model if isinstance(self._runner.model, Head) else None
 
-    @property
-    def has_kv(self) -> bool:
-        return self.head is None or self.head.has_kv
-
     def extend(
         self, given: Extension, trunks: Tensor, max_rows: int, focus: Focus = ()
     ) -> tuple[Batch, ModelOutput]:
