@@ -4,6 +4,7 @@ import argparse
 import math
 from pathlib import Path
 
+from srt.args.server_args import LOW_BIT_TYPES
 from srt.errors import LaunchError
 from srt.training.trainers import TRAINERS
 from srt.utils.logs import configure_logging
@@ -25,6 +26,11 @@ def main(argv: list[str]) -> int:
     )
     add(
         "--sibling", help="for a graft: any small model; default: the one that a server drafts with"
+    )
+    add(
+        "--quantization",
+        choices=LOW_BIT_TYPES,
+        help="of the target that makes the data; default: sym_int8 on a CPU, else none",
     )
     add("--minutes", type=float, default=60, help="to make data and learn (default: %(default)s)")
     add("--output", type=_path, help="the head's folder; default: in ~/.local/share/alula/heads")

@@ -33,9 +33,13 @@ class DataGenerator:
     """On a CPU, each example depends on its number alone."""
 
     def __init__(
-        self, target: ModelConfig, feature_layers: tuple[int, ...], device: Device
+        self,
+        target: ModelConfig,
+        feature_layers: tuple[int, ...],
+        device: Device,
+        quantization: str | None = None,
     ) -> None:
-        config = _worker_config(target, device)
+        config = _worker_config(target, device, quantization)
         self._worker = worker = Worker(config, device, feature_layers=feature_layers)
         self._scheduler = Scheduler(config.args, worker.info, Tokenizer(models.BPE()))  # no text
         self._target, self._max_running = target, config.args.max_running_requests
@@ -123,9 +127,8 @@ class DataGenerator:
         return replace(example, weights=example.weights * weights)
 
 
-def _worker_config(target: ModelConfig, device: Device) -> WorkerConfig:
-    quantization = None
-    if not device.is_gpu:  # there it is faster even for many rows, and near enough
+def _worker_config(target: ModelConfig, device: Device, quantization: str | None) -> WorkerConfig:
+    if not quantization and not device.is_gpu:  # faster even for many rows, and near enough
         _, backend = device.open_backend(None, resolve_dtype("auto", target))
         quantization = next(iter(backend.ops.quantizations), None)
     args = ServerArgs(

@@ -31,15 +31,16 @@ class HeldOut:
         feature_layers: tuple[int, ...],
         target: ModelConfig,
         device: Device,
+        quantization: str | None,
     ) -> None:
-        """`feature_layers` are those that the examples were recorded with."""
+        """`feature_layers` and `quantization` are those that the examples were recorded with."""
         _, numbers = split_examples(folder.numbers())
         examples = next(steps_of(folder.load(numbers), _MAX_TOKENS), [])
         if _answer_tokens(examples) < _MIN_ANSWER_TOKENS:
             examples = [replace(it, weights=(it.weights > 0) * ANSWER_WEIGHT) for it in examples]
         self.tokens = _answer_tokens(examples)
         self._examples, self._feature_layers = examples, feature_layers
-        self._target, self._device = target, device
+        self._target, self._device, self._quantization = target, device, quantization
 
     def tokens_a_round(self, folder: Path) -> float:
         """Of the target's, from a chain of drafts. A head that cannot load raises LaunchError."""
@@ -67,7 +68,8 @@ class HeldOut:
         if layers == self._feature_layers:
             return self._examples
         starts = (Start(it.token_ids.tolist(), it.weights.tolist()) for it in self._examples)
-        with closing(DataGenerator(self._target, layers, self._device)) as generator:
+        generator = DataGenerator(self._target, layers, self._device, self._quantization)
+        with closing(generator):
             again = dict(generator.generate(enumerate(starts)))
         return [replace(it, features=again[i].features) for i, it in enumerate(self._examples)]
 

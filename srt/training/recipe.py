@@ -68,6 +68,7 @@ class _Run:
             "--model-path": trained_for.fingerprint,
             "--kind": args.kind,
             "--sibling": sibling.fingerprint if sibling else None,
+            "--quantization": args.quantization,
             "--data": _digest(args.data) if args.data else None,
         }
         self._output = OutputFolder(_output_path(args, target, args.kind), made_from)
@@ -80,7 +81,9 @@ class _Run:
             with threads_for_pytorch():
                 tensors = self._learn(state, max(left, 1e-3))
             head, target = self._head, self._target
-            held_out = HeldOut(state.examples, head.feature_layers, target, self._device)
+            held_out = HeldOut(
+                state.examples, head.feature_layers, target, self._device, self._args.quantization
+            )
             settle_default(
                 target, self._output, held_out, lambda at: head.write(at, self._model, tensors)
             )
@@ -105,7 +108,9 @@ class _Run:
         if clock() >= seconds or next(missing(), None) is None:
             return
         starts.cut_short, tokens, saved_at = 0, 0, clock()
-        generator = DataGenerator(self._target, self._head.feature_layers, self._device)
+        generator = DataGenerator(
+            self._target, self._head.feature_layers, self._device, args.quantization
+        )
         layout = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
         total, initial = int(seconds) + 1, int(min(clock(), seconds))
         bar = tqdm(desc="Writing examples", total=total, initial=initial, bar_format=layout)

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from srt.cli import main
-from srt.sampling.params import SamplingParams
+from srt.sampling.params import LogprobOptions, SamplingParams
 from srt.training import graft_trainer, lora
 from srt.training.data_generator import DataGenerator
 from srt.training.eagle_trainer import EagleTrainer
@@ -119,6 +119,23 @@ def test_other_families_train_and_serve(tmp_path, family, kind):
     texts, tokens_a_round = serve(target, speculative_algorithm="EAGLE", **tree_args(2, 8, 16))
     assert texts == serve(target)[0]
     assert tokens_a_round > (2.5 if kind == "graft" else 1)  # a graft starts as the target itself
+
+
+def test_the_target_makes_the_examples_in_the_named_precision(target, tmp_path, capsys):
+    (data := tmp_path / "data.json").write_text(json.dumps([{"text": "abc def " * 9}] * 2))
+    command = flags(target, tmp_path / "head", "--data", data, "--epochs", 1)
+    assert main([*command, "--quantization", "sym_int4"]) == 0
+    example = examples_in(tmp_path / "head")[0]
+
+    def gap_to_a_server_in(quantization):
+        engine = InProcess(target, quantization=quantization, max_total_tokens=256)
+        asked = SamplingParams(temperature=0, max_new_tokens=1, logprobs=LogprobOptions())
+        [answer] = engine.generate((example.token_ids.tolist(), asked))
+        return abs(answer.logprobs[0].logprob - float(example.next_probs[-1, 0].log()))
+
+    assert gap_to_a_server_in("sym_int4") < 0.002 < gap_to_a_server_in("sym_int8")
+    assert main(command) == 1
+    assert "had another --quantization" in capsys.readouterr().err
 
 
 def test_examples_hold_what_transformers_computes(target, tmp_path):
