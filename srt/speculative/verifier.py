@@ -63,17 +63,19 @@ Outcomes = dict[Job, Outcome]
 
 
 def walk(
-    token_ids: Sequence[int], parents: Sequence[int], draw: Draw
+    token_ids: Sequence[int], parents: Sequence[int], depths: Sequence[int], draw: Draw
 ) -> tuple[list[int], list[int]]:
     """The tokens of one tree's round, and the nodes that hold all but the last of them."""
-    child_of = {(parents[node], token_ids[node]): node for node in range(1, len(parents))}
+    # A node was computed at its depth. If that is not below its parent's, a drafter has erred,
+    # which must not change the text.
+    node_at = {key: node for node, key in enumerate(zip(parents, depths, token_ids, strict=True))}
     tokens: list[int] = []
     path: list[int] = []
     node: int | None = 0
     while node is not None and (token := draw(node, tokens)) != NO_TOKEN:
         tokens.append(token)
         path.append(node)
-        node = child_of.get((node, token))
+        node = node_at.get((node, len(tokens), token))
     return tokens, path[1:]
 
 
@@ -90,7 +92,7 @@ def verify(jobs: Sequence[Job], verified: Verified, sampler: Sampler) -> Outcome
             continue
         token_ids, parents, depths, origins, drawn = nodes[:, own].tolist()
         draw = _drawing_rule(job.request, logits[own], drawn, sampler)
-        tokens, path = walk(token_ids, parents, draw)
+        tokens, path = walk(token_ids, parents, depths, draw)
         tree = HostTree(token_ids, parents, depths, origins, [])
         logprobs = []
         if tokens and (options := job.request.sampling.logprobs):

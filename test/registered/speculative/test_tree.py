@@ -121,7 +121,10 @@ def test_walk_follows_the_longest_path_that_spells_the_targets_text():
 
         depth = max(length for length in range(31) if text[:length] in spellings)
         path = [spellings.index(text[: length + 1]) for length in range(depth)]
-        assert walk(token_ids, parents, draw) == ([*text[: depth + 1]], path)
+        assert walk(token_ids, parents, [*map(len, spellings)], draw) == (
+            [*text[: depth + 1]],
+            path,
+        )
         depths_reached.add(depth)
     assert depths_reached >= {0, 1, 2, 3, 4}
 
@@ -131,7 +134,11 @@ def test_walk_follows_the_longest_path_that_spells_the_targets_text():
     [([NO_TOKEN], ([], [])), ([5, NO_TOKEN], ([5], [])), ([5, 6, NO_TOKEN], ([5, 6], [1]))],
 )
 def test_walk_keeps_what_came_before_unusable_logits(drawn, expected):
-    assert walk([0, 5, 6], [0, 0, 1], lambda node, _: drawn[node]) == expected
+    assert walk([0, 5, 6], [0, 0, 1], [0, 1, 2], lambda node, _: drawn[node]) == expected
+
+
+def test_walk_accepts_no_node_that_was_computed_at_another_position():
+    assert walk([0, 5], [0, 0], [0, 2], lambda node, _: 5 + node) == ([5], [])
 
 
 def spellings(tree, row):
