@@ -10,6 +10,7 @@ import httpx2
 import msgspec
 from msgspec.structs import asdict, fields, replace
 
+from srt.args.command_line import option_words
 from srt.args.parser import parse_flags
 from srt.args.server_args import ServerArgs
 from srt.args.values import flag_names
@@ -104,13 +105,9 @@ def line_up_default(flags: list[str], backends: list[str]) -> list[Server]:
 
 def to_flags(args: ServerArgs) -> list[str]:
     """A command line that gives `args`."""
-    flags = []
     values = asdict(args)
-    for field in fields(args):
-        if (value := values[field.name]) != field.default:
-            flag = flag_names(field.name)
-            flags.append(flag if value is True else f"{flag}={value}")
-    return flags
+    given = (field.name for field in fields(args) if values[field.name] != field.default)
+    return [word for name in given for word in option_words(name, values[name])]
 
 
 def _parse(flags: list[str], default_algorithm: str | None = None) -> ServerArgs:

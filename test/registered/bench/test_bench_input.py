@@ -68,6 +68,7 @@ def test_the_default_picks_every_built_in_prompt():
 
 def test_server_flags_reach_both_servers_and_draft_flags_only_one():
     shared = ["--dtype", "fp32", "--disable-radix", "--chunked-prefill-size", "-1"]
+    shared += ["--reasoning", "off", "--temp", "0.5"]  # which set flags that take JSON
     draft = ["--speculative-algo=standalone", "--speculative-draft-model", "my draft"]
     comparison = {server.name: server.launch for server in line_up_default(shared + draft, [])}
     plain = ["--model-path", DEFAULT_MODEL, "--port", "0", "--log-level", "warning", *shared]
