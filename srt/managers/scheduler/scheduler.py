@@ -143,8 +143,6 @@ class Scheduler:
             request.add_prompt_logprobs([TokenLogprob(token, None) for token in first])
         if problem := _why_impossible(message, self._info):
             self._end(request, Finish("error", message=problem))
-        elif sampling.max_new_tokens == 0 and request.first_unscored is None:
-            self._end(request, Finish("length"))
         else:
             self._waiting[request.id] = request
             if sampling.grammar is not None:

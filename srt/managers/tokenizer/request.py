@@ -98,7 +98,7 @@ class GenerationRequest:
     names: FieldNames
     options: SamplingOptions = field(default_factory=SamplingOptions)
     hints: Hints = Hints()
-    max_tokens: int | None = None  # a cap. 0 is for the prompt's logprobs alone
+    max_tokens: int | None = None  # a cap. 0 only prefills
     default_max_tokens: int | None = None  # None is for as many as fit
     min_tokens: int = 0
     seed: int | None = None

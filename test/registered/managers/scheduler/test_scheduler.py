@@ -154,14 +154,23 @@ def test_what_fits_a_small_pool_finishes_and_what_cannot_is_refused(chunk):
     assert any(rig.last(request).stats.retractions for request in ids)
 
 
-def test_requests_with_nothing_to_compute_end_at_once():
+def test_impossible_requests_end_at_once():
     rig = Rig(TOKENIZER, num_slots=10_000)
-    ids = [rig.add([]), rig.add([1], max_new_tokens=4096), rig.add([1], max_new_tokens=0)]
+    ids = [rig.add([]), rig.add([1], max_new_tokens=4096)]
     assert rig.run() == []
-    empty, too_long, no_answer = (rig.last(request).finish for request in ids)
+    empty, too_long = (rig.last(request).finish for request in ids)
     assert "no tokens" in empty.message
     assert "context length of 4096" in too_long.message
-    assert no_answer.reason == "length"
+
+
+def test_a_request_for_no_tokens_warms_the_cache():
+    rig = Rig(TOKENIZER)
+    warming = rig.add(prompt(100, 0), max_new_tokens=0)
+    rig.run()
+    assert (rig.text(warming), rig.last(warming).finish.reason) == ("", "length")
+    later = rig.add([*prompt(100, 0), 1], max_new_tokens=1)
+    rig.run()
+    assert rig.last(later).stats.cached_tokens == 100
 
 
 @pytest.mark.parametrize("in_flight", [False, True])

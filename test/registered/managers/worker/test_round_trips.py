@@ -32,6 +32,7 @@ from srt.speculative.planner.measure import measure
 from srt.speculative.tree import ABSENT, Tree
 from srt.training.interruption import Interruptible
 from support.as_on_a_gpu import BACKEND, act_as_a_gpu
+from support.assistant_reference import write_assistant
 from support.ci_register import (
     TEST_DEVICE,
     register_cpu_ci,
@@ -45,7 +46,7 @@ from support.in_process import InProcess, draft_args, tree_args
 from support.mtp_reference import write_mtp_target
 from support.plain_eagle import PlainHead
 from support.plain_graft import PlainGraft
-from support.tiny_models import QWEN35_MOE, write_blurred_copy, write_model
+from support.tiny_models import GEMMA4, QWEN35_MOE, write_blurred_copy, write_model
 
 register_cpu_ci(est_time=40, suite="base-c-test-cpu")
 register_xpu_ci(est_time=120, suite="stage-a-test-1-gpu-xpu")
@@ -92,6 +93,10 @@ def models(tmp_path_factory):
     return {
         **{it: (target, draft_args(heads[it].write(folder / it), "EAGLE")) for it in heads},
         "dflash2": (hybrid, draft_args(blocks, "DFLASH")),
+        "assistant": (
+            write_model(folder / "gemma", **(gemma := GEMMA4 | {"vocab_size": 32})),
+            draft_args(write_assistant(folder / "assistant", gemma), "MTP"),
+        ),
         "none": (target, {}),
         "ngram": (target, {"speculative_algorithm": "NGRAM"}),
         "standalone": (target, draft_args(sibling)),
@@ -237,12 +242,20 @@ def test_the_round_that_catches_up_with_a_prompt_has_its_graphs(launch, monkeypa
 
 
 @pytest.mark.skipif(TEST_DEVICE != "cpu", reason="only a CPU has tapes")
-@pytest.mark.parametrize("kind", ["eagle", "eagle3", "graft", "mtp", "hybrid", "sliding"])
-def test_one_kernel_grows_the_trees_that_the_passes_do_one_by_one(models, kind):
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [
+        *((it, (4, 2, 8)) for it in ("eagle", "eagle3", "graft", "mtp", "hybrid", "sliding")),
+        ("assistant", (4, 2, 8)),  # whose leaves have no KV, and stay at the root's position
+        ("standalone", (18, 1, 19)),  # whose branches are wider than the narrowest tape's
+    ],
+)
+def test_one_kernel_grows_the_trees_that_the_passes_do_one_by_one(models, kind, shape):
     target, flags = models[kind]
-    flags = flags | tree_args(4, 2, 8) | {"max_total_tokens": 256, "max_running_requests": 4}
+    flags = flags | tree_args(*shape) | {"max_total_tokens": 256, "max_running_requests": 4}
+    work = requests([replace(GREEDY, max_new_tokens=24), SAMPLED])
     engines = (InProcess(target, **flags, disable_cuda_graph=it) for it in (False, True))
-    taped, plain = (rounds_of([it.generate(*requests([GREEDY] * 2))]) for it in engines)
+    taped, plain = (rounds_of([it.generate(*work)]) for it in engines)
     assert taped == plain
 
 
