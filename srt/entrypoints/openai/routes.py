@@ -28,7 +28,7 @@ def openai_routes(manager: TokenizerManager) -> APIRouter:
         "object": "model",
         "created": int(time.time()),
         "owned_by": "alula",
-        "max_model_len": manager.info.context_length,
+        "max_model_len": manager.max_tokens,
     }
 
     async def respond(

@@ -54,7 +54,7 @@ def token_routes(manager: TokenizerManager) -> APIRouter:
             {
                 "tokens": runs if is_list else runs[0],
                 "count": list(map(len, runs)) if is_list else len(runs[0]),
-                "max_model_len": manager.info.context_length,
+                "max_model_len": manager.max_tokens,
             }
         )
 

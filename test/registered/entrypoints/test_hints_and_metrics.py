@@ -109,8 +109,10 @@ def test_a_bad_hint_is_named(server, route, fields, param):
     assert (status, reply.get("error", reply)["param"]) == (400, param)
 
 
-def test_a_plain_server_names_the_flags_that_it_lacks(tmp_path):
-    with running_server("--max-total-tokens", 512, model=write_model(tmp_path)) as plain:
+def test_a_plain_server_names_its_limit_and_the_flags_that_it_lacks(tmp_path):
+    with running_server("--max-total-tokens", 200, model=write_model(tmp_path)) as plain:
+        assert plain.json("/v1/models")["data"][0]["max_model_len"] == 200
+        assert plain.json("/tokenize", {"prompt": "a"})["max_model_len"] == 200
         plain.json(CHAT, body(CHAT, prediction=predicted("a"), max_tokens=1))
         assert "launch it with --speculative-algorithm" in plain.log()
         status, text = plain.request("/metrics")
