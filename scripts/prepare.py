@@ -12,7 +12,7 @@ from bootstrap import SetupError, hardware, pytorch, say
 from bootstrap.environment import Environment
 
 ROOT = Path(__file__).resolve().parents[1]
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULTS = ROOT / "scripts" / "defaults.yaml"
 IPEX_TORCH_VERSION = "2.8.0"
 SHORT_FLAGS = {"-m": "--model", "-hf": "--hf-repo", "-hfr": "--hf-repo", "-ngl": "--gpu-layers"}
 BACKENDS = ("cpu", "triton", "intel_xpu")  # those that bear on what is installed
@@ -60,9 +60,9 @@ def prepare_server(environment: Environment, flags: list[str]) -> list[str]:
     is_open = named is None and all(map(Path.is_file, configs))  # a pipe may name one
     if is_open and (device != "cpu" or backend == "cpu"):
         flags = [*flags, "--device", device]
-    is_bare = bool(words) and not words[0].startswith("-")
-    if not is_bare and (args.model_path, args.hf_repo, args.config) == (None, None, None):
-        flags = ["--model-path", DEFAULT_MODEL, *flags]
+    # Only the server's parser can tell a bare model from a flag's value, and it wins over a config.
+    if (args.model_path, args.hf_repo, args.config) == (None, None, None):
+        flags = ["--config", str(DEFAULTS), *flags]
     return [str(environment.folder / "bin" / "alula"), "serve", *flags]
 
 

@@ -12,6 +12,7 @@ import pytest
 import prepare
 from bootstrap import SetupError, hardware
 from bootstrap.environment import Environment
+from srt.args.parser import parse_flags
 from support.ci_register import register_cpu_ci, run_file
 
 register_cpu_ci(est_time=10, suite="base-a-test-cpu")
@@ -288,14 +289,16 @@ def test_the_default_model_is_served_only_when_none_is_named(environment):
     def served(flags):
         program, command, *words = prepare.prepare_server(environment, flags.split())
         assert (Path(program).name, command) == ("alula", "serve")
-        return " ".join(words)
+        return parse_flags(words).model_path
 
-    assert served("--port 1") == "--model-path HuggingFaceTB/SmolLM2-1.7B-Instruct --port 1"
-    for flags in ("--model-path m --port 1", "--model m", "--model=m", "--model-p m"):
-        assert served(flags) == flags
-    for flags in ("m --port 1", "-m m", "-hf a/b:Q4_0", "--hf-repo=a/b", "--model_path m"):
-        assert served(flags) == flags
-    assert served("-md draft").startswith("--model-path ")
+    for flags in ("--port 1", "--speculative-algo standalone -md draft"):
+        assert served(flags) == "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+    for flags in ("--model-path m --port 1", "--model m", "--model=m", "--model-p m", "-m m"):
+        assert served(flags) == "m"
+    for flags in ("m --port 1", "--port 1 m", "--enable-metrics m", "--model_path m"):
+        assert served(flags) == "m"
+    for flags in ("-hf a/b", "--hf-repo=a/b"):
+        assert served(flags) == parse_flags(flags.split()).model_path
 
 
 @pytest.mark.parametrize(
