@@ -84,7 +84,7 @@ def _parser() -> _Parser:
     parser = _Parser(
         prog="alula serve",
         usage="%(prog)s MODEL [flags]",
-        description="Serve a model over the OpenAI API. Any unique prefix of a flag works.",
+        description="Serve a model over the OpenAI API. Most flags may be cut to a unique prefix.",
         argument_default=argparse.SUPPRESS,
     )
     add = parser.add_argument

@@ -26,6 +26,8 @@ def resolve_speculative_flags(given: dict[str, Any], default_algorithm: str | No
         _refuse(others, f"with --speculative-algorithm {OFF}")
     elif algorithm is None and path is None:
         _refuse(others, "without --speculative-algorithm")
+    if given.get("speculative_draft_tensor_parallel_size") == 1:  # which asks for no draft model
+        del given["speculative_draft_tensor_parallel_size"]
     if algorithm == OFF or (algorithm == AUTO and path):
         algorithm = None
     elif algorithm == AUTO and "speculative_token_map" in given:

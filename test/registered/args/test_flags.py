@@ -361,5 +361,12 @@ def test_small_writes_are_sent_at_once():
         assert asyncio.run(accepted_nodelay(listener))
 
 
+@pytest.mark.parametrize("algorithm", ["NGRAM", "auto"])
+def test_a_draft_on_one_rank_asks_for_no_draft_model(algorithm):
+    flags = ["--model-path", "m", "--speculative-algorithm", algorithm]
+    on_one_rank = parse_flags([*flags, "--speculative-draft-tensor-parallel-size", "1"])
+    assert on_one_rank == parse_flags(flags)
+
+
 if __name__ == "__main__":
     raise SystemExit(run_file(__file__))
