@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from srt.backends.device_graphs import DeviceGraphs, Result
+from srt.backends.device_graphs import DeviceGraphs, Replay, Result
 from srt.backends.int8_kv import KV
 from srt.backends.layout import TreeLayout
 from srt.backends.reference import Ops
@@ -39,7 +39,7 @@ class AttentionBackend(ABC):
     ) -> Tensor:
         return self.ops.attend(queries, keys, values, layout, sinks)
 
-    def record(self, run: Callable[[], Result]) -> Callable[[], Result]:
+    def record(self, run: Callable[[], Result]) -> Replay[Result]:
         """Returns a call that repeats the work of `run` on whatever its inputs hold by then.
 
         Each replay gives the same result tensors, valid until this backend's next replay.

@@ -1,10 +1,11 @@
 """Recording a pass as a CUDA or XPU graph. The two APIs differ in one class name."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -15,6 +16,19 @@ _split_capture: ContextVar[_Split | None] = ContextVar("split_capture", default=
 
 class GraphError(Exception):
     """A pass that works on its own does not work as a graph. Drivers differ in this."""
+
+
+@dataclass(frozen=True)
+class Replay(Generic[Result]):
+    """Recorded work. Each call does it again, into the same `result`."""
+
+    steps: Sequence[Callable[[], None]]
+    result: Result
+
+    def __call__(self) -> Result:
+        for step in self.steps:
+            step()
+        return self.result
 
 
 def graph_class(device: torch.device) -> Any | None:
@@ -48,7 +62,7 @@ class DeviceGraphs:
         """The old one's memory is freed once its graphs are gone."""
         self._pool, self._pool_keeper = self._api.graph_pool_handle(), None
 
-    def record(self, run: Callable[[], Result]) -> Callable[[], Result]:
+    def record(self, run: Callable[[], Result]) -> Replay[Result]:
         """Raises GraphError if `run` works, but cannot be captured."""
         self._stream.wait_stream(self._api.current_stream())
         with self._api.stream(self._stream):
@@ -65,13 +79,7 @@ class DeviceGraphs:
                 self.begin_new_pool()
                 raise GraphError(f"capture failed: {error}") from error
         self._pool_keeper = self._pool_keeper or steps[0]
-
-        def replay() -> Result:
-            for step in steps:
-                step()
-            return result
-
-        return replay
+        return Replay(steps, result)
 
     def _split(self, call: Callable[[], None]) -> None:
         self._end()

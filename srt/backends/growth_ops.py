@@ -1,17 +1,18 @@
 """Growing a draft's trees, in plain PyTorch: each of its passes expands the likeliest leaves.
 
 A GPU replays all that as one graph. A CPU has it as one kernel, which replays the pass's tape.
+That takes the fields of these tuples by position (cpu/csrc/draft_bindings.cpp).
 """
 
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from srt.backends.correction_ops import Correction, CorrectionOps, Followers
+from srt.backends.device_graphs import Replay
 from srt.backends.draft_sampler import DraftSampler, Noise
-from srt.backends.tree_ops import Trees
+from srt.backends.tree_ops import Trees, num_candidates
 
 
 class StopRule(NamedTuple):
@@ -45,7 +46,7 @@ class GrowthPlan(NamedTuple):
 
     def columns(self, depth: int) -> int:
         """Of a tree that has grown so deep."""
-        return 1 + self.topk + (depth - 1) * self.topk**2
+        return 1 + num_candidates(depth, self.topk)
 
 
 class Leaves(NamedTuple):
@@ -71,7 +72,7 @@ class CarriedFeatures(NamedTuple):
 class RecordedLevel(NamedTuple):
     """The pass over any depth's leaves, a row for each, with the tensors that it reads."""
 
-    replay: Callable[[], object]  # from the backend's `record`
+    replay: Replay[Any]  # from the backend's `record`
     token_ids: Tensor
     slots: Tensor
     paths: Tensor  # [rows, at least steps - 1]

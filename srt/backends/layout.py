@@ -10,11 +10,6 @@ EMPTY_STATE = 0  # the state slot that holds no token, and is never written
 NOT_KEPT = 0  # the input row that is never read
 
 
-def path_width(max_depth: int) -> int:
-    """For the branches of a recorded pass. Few widths make few tapes."""
-    return 16 * (1 + max(max_depth - 1, 0) // 16)
-
-
 @dataclass(frozen=True)
 class StateLayout:
     """What a recurrent layer reads and writes. Tensors are as in TreeLayout, with 0 for padding.

@@ -24,9 +24,19 @@ class Trees(NamedTuple):
         return Trees(self.indices[:, :, :size], self.probs[:, :size])
 
 
+def num_candidates(steps: int, topk: int) -> int:
+    """That a draft has proposed after so many passes."""
+    return topk + (steps - 1) * topk**2 if steps else 0
+
+
 def branch_width(max_depth: int) -> int:
     """A power of two, since few widths make few graphs."""
     return 1 << max(max_depth - 1, 0).bit_length()
+
+
+def tape_branch_width(max_depth: int) -> int:
+    """Coarser, and so fewer tapes: a branch's padding costs a CPU next to nothing."""
+    return 16 * (1 + max(max_depth - 1, 0) // 16)
 
 
 class TreeOps:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from srt.backends.base import AttentionBackend
-from srt.backends.device_graphs import GraphError
+from srt.backends.device_graphs import GraphError, Replay
 from srt.backends.layout import StateLayout, TreeLayout, View, WindowSlots
 from srt.backends.tolerances import logits_tolerance, row_error
 from srt.models.interface import Batch, ModelOutput
@@ -39,7 +39,7 @@ class GraphSize(NamedTuple):
 
 class Graph(NamedTuple):
     inputs: Batch
-    replay: Callable[[], ModelOutput]
+    replay: Replay[ModelOutput]
 
 
 @dataclass(frozen=True)

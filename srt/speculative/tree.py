@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from srt.backends.tree_ops import ABSENT, TreeOps, Trees
+from srt.backends.tree_ops import ABSENT, TreeOps, Trees, num_candidates
 from srt.model_executor.batch import Nodes
 from srt.model_executor.device import Device
 from srt.model_executor.staging import Array, Filled, stage
@@ -21,7 +21,7 @@ class TreeShape(NamedTuple):
 
     @property
     def candidates(self) -> int:
-        return self.topk + (self.steps - 1) * self.topk**2 if self.steps else 0
+        return num_candidates(self.steps, self.topk)
 
     @property
     def draft_slots(self) -> int:

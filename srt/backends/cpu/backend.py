@@ -6,7 +6,7 @@ import torch
 
 from srt.backends.base import AttentionBackend
 from srt.backends.cpu.ops import CpuOps
-from srt.backends.device_graphs import Result
+from srt.backends.device_graphs import Replay, Result
 from srt.errors import LaunchError
 
 
@@ -26,5 +26,5 @@ class CpuBackend(AttentionBackend):
                 f"model's is {head_size}. Use --attention-backend torch_native."
             )
 
-    def record(self, run: Callable[[], Result]) -> Callable[[], Result]:
+    def record(self, run: Callable[[], Result]) -> Replay[Result]:
         return self.ops.record(run)

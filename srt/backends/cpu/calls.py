@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Generic
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,19 +12,14 @@ from torch.utils.dlpack import to_dlpack
 from srt.backends.cpu import load_native_module
 from srt.backends.cpu.memory import TapeMemory
 from srt.backends.cpu.threads import start_pool
-from srt.backends.device_graphs import Result
+from srt.backends.device_graphs import Replay, Result
 from srt.backends.reference import Ops
 
 
 @dataclass(frozen=True)
-class Replay(Generic[Result]):
-    tape: Any
-    result: Result
+class TapeReplay(Replay[Result]):
+    tape: object  # which a kernel can replay too
     kept_alive: object
-
-    def __call__(self) -> Result:
-        self.tape.replay()
-        return self.result
 
 
 class NativeOps(Ops):
@@ -39,7 +34,7 @@ class NativeOps(Ops):
         self.native, self._kernels = native, native.Kernels()
         start_pool(native)
 
-    def record(self, run: Callable[[], Result]) -> Callable[[], Result]:
+    def record(self, run: Callable[[], Result]) -> Replay[Result]:
         """Record the kernel calls of `run` without running them. It may do no other work."""
         memory = self._tape_memory = TapeMemory(self._tape_chunks)
         self._kernels.start_recording()
@@ -48,7 +43,7 @@ class NativeOps(Ops):
         finally:
             tape = self._kernels.stop_recording()
             self._tape_memory = None
-        return Replay(tape, result, (memory, run))
+        return TapeReplay([tape.replay], result, tape, (memory, run))
 
     def _run(self, kernel: Callable[..., None], shape: tuple[int, ...], *inputs: Any) -> Tensor:
         """New activations of this shape, which the kernel takes last and fills."""
@@ -71,4 +66,4 @@ def _for_kernels(value: Any) -> Any:
         return to_dlpack(value)
     if isinstance(value, tuple):
         return (*map(_for_kernels, value),)
-    return value.tape if isinstance(value, Replay) else value
+    return value.tape if isinstance(value, TapeReplay) else value

@@ -6,8 +6,7 @@ from torch import Tensor
 from srt.backends.correction_ops import Correction, Followers, Rejected
 from srt.backends.cpu.calls import NativeOps, call
 from srt.backends.growth_ops import GrowthPlan, Levels
-from srt.backends.layout import path_width
-from srt.backends.tree_ops import Trees
+from srt.backends.tree_ops import Trees, tape_branch_width
 
 
 class NativeDraftOps(NativeOps):
@@ -69,7 +68,7 @@ class NativeDraftOps(NativeOps):
         return best
 
     def node_paths(self, indices: Tensor, max_depth: int, slots: Tensor) -> Tensor:
-        paths = slots.new_empty(*slots.shape, path_width(max_depth))
+        paths = slots.new_empty(*slots.shape, tape_branch_width(max_depth))
         call(self.native.node_paths, indices.contiguous(), slots.contiguous(), paths)
         return paths
 

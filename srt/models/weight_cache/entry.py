@@ -23,9 +23,9 @@ from srt.models.weight_cache.plain_data import flatten, unflatten
 from srt.models.weight_cache.recording import (
     NO_RECORDING,
     Announcement,
+    Playback,
     Recorder,
     Recording,
-    Replay,
 )
 from srt.weights.hub import head_files, mtp_files, weight_files
 
@@ -81,7 +81,7 @@ class CacheEntry:
             if check := self._backend.before_packing:
                 for announcement in announcements:
                     check(*announcement)
-            yield Replay(results)
+            yield Playback(results)
         elif self._folder and not kept:
             yield (recorder := Recorder())
             self._write(self._folder, recorder)

@@ -52,7 +52,7 @@ class Recorder(Recording):
             self.announcements[format] = unflatten(tree, [view.clone() for view in views])
 
 
-class Replay(Recording):
+class Playback(Recording):
     def __init__(self, results: Iterable[Any]) -> None:
         self._results = deque(results)
 

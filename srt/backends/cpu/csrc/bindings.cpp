@@ -94,7 +94,7 @@ void bind(nb::module_& module) {
              nb::arg("affinities") = std::vector<std::vector<int>>());
   module.def("start_task_log", start_task_log);
   module.def("stop_task_log", stop_task_log);
-  nb::class_<Tape>(module, "Tape").def("replay", &Tape::replay);
+  nb::class_<Tape>(module, "Tape").def("replay", &Tape::replay, nb::call_guard<nb::gil_scoped_release>());
 
   nb::class_<Kernels> kernels(module, "Kernels");
   kernels.def(nb::init<>());

@@ -82,7 +82,6 @@ struct Tape {
   }
 
   void replay() const {
-    nb::gil_scoped_release unlocked;
     for (const auto& call : calls) call();
   }
 };

@@ -149,8 +149,10 @@ void bind_drafting(nb::module_& module) {
     const GrowthPlan plan = plan_of(given, roots);
     require(recorded || plan.steps == 1, "further steps need a recorded level");
     const auto level = recorded ? std::optional(level_of(*recorded, plan, roots)) : std::nullopt;
-    return grow_trees(plan, roots, data_of<int64_t>(root_ids, {roots.rows, 1}, "root_ids"), level ? &*level : nullptr,
-                      trees_of(out, roots.rows, 1 + plan.topk + (plan.steps - 1) * plan.topk * plan.topk));
+    const int64_t* const ids = data_of<int64_t>(root_ids, {roots.rows, 1}, "root_ids");
+    const Trees trees = trees_of(out, roots.rows, 1 + plan.topk + (plan.steps - 1) * plan.topk * plan.topk);
+    nb::gil_scoped_release unlocked;
+    return grow_trees(plan, roots, ids, level ? &*level : nullptr, trees);
   }, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
 
   module.def("merge_trees", [](const TreesTuple& first, const TreesTuple& second, int64_t first_claiming, int64_t forced,

@@ -10,6 +10,7 @@
 namespace alula {
 namespace {
 
+// As in ../../draft_sampler.py.
 constexpr float kScoreTemperature = 0.6f;
 constexpr int64_t kNoisyTokens = 64;
 

@@ -1,14 +1,14 @@
 """A draft's passes after its first. Each is over `topk` leaves of every request."""
 
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from srt.backends.cpu.calls import Replay
 from srt.backends.growth_ops import CarriedFeatures, Leaves, RecordedLevel
-from srt.backends.layout import StateLayout, path_width
+from srt.backends.layout import StateLayout
+from srt.backends.tree_ops import tape_branch_width
 from srt.model_executor.runner import ModelRunner
 from srt.model_executor.staging import Array
 from srt.models.heads.base import Head
@@ -58,13 +58,14 @@ class LevelPasses:
     def recorded(self) -> RecordedLevel | None:
         if self._head and self._head.skips_tokens:
             return None
+        if self._runner.windows and self._advance:  # each pass's slots would need translating
+            return None
         zeros = torch.zeros_like(self._rows)
-        paths = zeros.new_zeros(len(zeros), path_width(self._shape.steps - 1))
+        paths = zeros.new_zeros(len(zeros), tape_branch_width(self._shape.steps - 1))
         features = self._features[0][zeros] if self._features else None
         if not (graph := self._runner.graph_for(self._batch(zeros, zeros, paths, features, 0))):
             return None
-        inputs, layout = graph.inputs, graph.inputs.layout
-        output: ModelOutput = cast(Replay[ModelOutput], graph.replay).result
+        inputs, layout, output = graph.inputs, graph.inputs.layout, graph.replay.result
         rising = (layout.positions, layout.text_positions) if self._advance else ()
         input_rows = carried = None
         if layout.states and self._given.states:
