@@ -46,11 +46,15 @@ def input_importance(x: Tensor, group_size: int) -> Tensor:
     return importance.clamp(max=_MAX_IMPORTANCE).flatten()[: x.shape[1]]
 
 
-def _keep_few_experts(ops: Ops, watch: Callable[[Tensor, Weight], None]) -> None:
-    pack, run = ops.pack_experts, ops.experts
+def _watched(ops: Ops, watch: Callable[[Tensor, Weight], None]) -> Ops:
+    """With few experts. It is a copy, since in a cycle `ops` would keep each layer's weights."""
+
+    def linear(x: Tensor, weight: Weight) -> Tensor:
+        watch(x, weight)
+        return ops.linear(x, weight)
 
     def pack_experts(matrices: Iterable[HostMatrix], *settings: Any) -> Weight:
-        return pack(islice(matrices, _MAX_EXPERTS), *settings)
+        return ops.pack_experts(islice(matrices, _MAX_EXPERTS), *settings)
 
     def experts(
         x: Tensor,
@@ -65,9 +69,11 @@ def _keep_few_experts(ops: Ops, watch: Callable[[Tensor, Weight], None]) -> None
         few = scores[:, :_MAX_EXPERTS].contiguous()
         theirs = (None if it is None else it[:_MAX_EXPERTS] for it in variant[1:])
         variant = ExpertVariant(variant.activation, *theirs)
-        return run(x, few, up, down, min(k, _MAX_EXPERTS), rescale, variant)
+        return ops.experts(x, few, up, down, min(k, _MAX_EXPERTS), rescale, variant)
 
-    vars(ops).update(pack_experts=pack_experts, experts=experts)
+    watched = copy(ops)
+    vars(watched).update(linear=linear, pack_experts=pack_experts, experts=experts)
+    return watched
 
 
 class ImportanceProbe:
@@ -104,14 +110,8 @@ class ImportanceProbe:
         def watch(x: Tensor, weight: Weight) -> None:
             seen[id(weight)] = input_importance(x, group_size)
 
-        def watched_linear(x: Tensor, weight: Weight) -> Tensor:
-            watch(x, weight)
-            return ops.linear(x, weight)
-
         backend = copy(self._loader.backend)
-        backend.ops = ops.for_passing_weights()
-        backend.ops.linear = watched_linear  # type: ignore[method-assign]
-        _keep_few_experts(backend.ops, watch)
+        backend.ops = _watched(ops.for_passing_weights(), watch)
         # int8 saves memory, but its groups depend on where ranks cut a matrix, and float32 is for
         # comparing runs.
         quantization = None if ops.dtype == torch.float32 else "sym_int8"

@@ -51,6 +51,7 @@ def run(mailbox: Mailbox) -> NoReturn:
         pulse.expect(lifeless_seconds=args.watchdog_timeout)
     device, ranks, chooser = _take_place(config, rank, mailbox.folder)
     worker = Worker(config, device, ranks, chooser=chooser)
+    gc.collect()  # what is frozen is never freed
     gc.freeze()  # or a full collection walks all of torch in the middle of a step
     if rank == 0 or args.node_rank:
         mailbox.send("manager", worker.info)

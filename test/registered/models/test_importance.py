@@ -1,12 +1,17 @@
 """Rounding to 4 bits with knowledge of which inputs are large."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from srt.backends.cpu.memory import WeightArena
 from srt.models import importance
 from srt.models.importance import input_importance
 from support.ci_register import register_cpu_ci, run_file
+from support.in_process import InProcess
 from support.logits import TOKENS, error_of, logits_of
 from support.tiny_models import edit_tensors, load_reference, write_model
 
@@ -37,6 +42,24 @@ def test_a_model_with_large_inputs_errs_less(tmp_path, monkeypatch, backend):
     informed = error_of(model, expected, backend, quantization="sym_int4")
     monkeypatch.setattr(importance, "_MAX_IMPORTANCE", 1)
     assert informed < 0.85 * error_of(model, expected, backend, quantization="sym_int4")
+
+
+def test_the_probes_weights_are_freed_layer_by_layer(tmp_path, monkeypatch):
+    arenas, counts, allocate = weakref.WeakSet(), [], WeightArena.allocate
+
+    def counted(arena, *arguments):
+        arenas.add(arena)
+        counts.append(len(arenas))
+        return allocate(arena, *arguments)
+
+    monkeypatch.setattr(WeightArena, "allocate", counted)
+    model = write_model(tmp_path, num_hidden_layers=4)
+    gc.disable()  # it comes too late for a large model
+    try:
+        InProcess(model, quantization="sym_int4", max_total_tokens=64)
+    finally:
+        gc.enable()
+    assert max(counts) == 2  # the model's, and one layer's
 
 
 if __name__ == "__main__":
