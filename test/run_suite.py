@@ -42,7 +42,7 @@ def main(argv, folder=REGISTERED):
 
     failures, passed = [], 0
     for entry in enabled:
-        failure = run(entry, args.timeout_per_file)
+        failure = run(entry, args.timeout_per_file or max(1200, 4 * entry.est_time))
         if failure is None:
             passed += 1
             continue
@@ -60,7 +60,12 @@ def parse_args(argv):
     parser.add_argument("--suite")
     parser.add_argument("--nightly", action="store_true", help="needed to run a nightly suite")
     parser.add_argument("--list", action="store_true", help="show the files and run nothing")
-    parser.add_argument("--timeout-per-file", type=float, default=1200, metavar="SECONDS")
+    parser.add_argument(
+        "--timeout-per-file",
+        type=float,
+        metavar="SECONDS",
+        help="default: 1200, or more for a long file",
+    )
     parser.add_argument("--continue-on-error", action="store_true")
     parser.add_argument("--auto-partition-id", type=int, help="the part to run, counted from 0")
     parser.add_argument("--auto-partition-size", type=int, help="the number of parts")

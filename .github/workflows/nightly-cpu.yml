@@ -11,7 +11,11 @@ permissions:
 jobs:
   cpu:
     runs-on: ubuntu-24.04
-    timeout-minutes: 120
+    timeout-minutes: 180
+    strategy:
+      fail-fast: false
+      matrix:
+        part: [0, 1, 2] # of about an hour each
     env:
       ALULA_REQUIRE_SYCL: "1"
     steps:
@@ -33,6 +37,7 @@ jobs:
       - run: >-
           .venv/bin/python test/run_suite.py
           --hw cpu --suite nightly-cpu --nightly --continue-on-error
+          --auto-partition-id ${{ matrix.part }} --auto-partition-size 3
 
   machine-code:
     name: No kernel spills, lacks DPAS or is over its budget
