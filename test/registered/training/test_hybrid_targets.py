@@ -129,12 +129,13 @@ def test_a_head_learns_from_texts_that_are_longer_than_the_window(monkeypatch, s
 
     engine = InProcess("target", dtype="float32", max_total_tokens=2048, **flags)
     before = engine.generate(*requests)
-    engine.worker.use_idle_time(lambda: False)
-    after = engine.generate(*requests)
+    for _ in range(3):  # after one, the gain may be too small to adopt
+        engine.worker.use_idle_time(lambda: False)
+        after = engine.generate(*requests)
     engine.worker.learner._saver.shutdown()
     engine.worker.learner._folder.close()
     assert [it.token_ids for it in after] == [it.token_ids for it in before]
-    assert sum(it.stats.rounds for it in after) < sum(it.stats.rounds for it in before)
+    assert sum(it.stats.rounds for it in after) < 0.9 * sum(it.stats.rounds for it in before)
 
 
 @pytest.mark.parametrize(
@@ -157,9 +158,11 @@ def test_refused_before_any_work(capsys, sibling, flags, message):
 def test_the_built_in_head_is_improved_and_served_as_it_was_trained(monkeypatch, capsys):
     monkeypatch.setattr(MtpTrainer, "loss_tokens_a_step", 1)  # more steps from few examples
     target = load_model_config(str(write_mtp_target(Path("target"), **SMALL)))
-    assert train("--epochs 2") == 0
+    rows = ({"text": ("abcdefg" * 16)[start % 7 :]} for start in range(21))  # which can be learned
+    Path("texts.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert train("--epochs 6") == 0
     found = scores(capsys.readouterr().out)
-    assert found["new"] > found["built-in"]
+    assert found["new"] > 2 * found["built-in"]
     assert choose_head(target).samefile("head")
 
     server = WatchedHead("target", "head")
