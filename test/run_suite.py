@@ -116,7 +116,9 @@ def has_device(hardware):
 def run(entry, timeout):
     """Run one file. Returns what went wrong, or None."""
     print(f"\n== {os.path.relpath(entry.path)}", flush=True)
-    search_path = filter(None, [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH")])
+    tests = Path(__file__).resolve().parent
+    folders = [tests, tests.parent / "scripts"]  # as in pyproject.toml, for pytest
+    search_path = filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")])
     env = os.environ | {
         "ALULA_TEST_DEVICE": entry.hardware,
         "PYTHONPATH": os.pathsep.join(search_path),

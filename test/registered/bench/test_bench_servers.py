@@ -33,7 +33,7 @@ def test_it_compares_plain_and_speculative_decoding(tmp_path):
 
     plain, speculative = (run["measurement"] for run in json.loads(output.read_text())["runs"])
     assert plain["tokens_per_round"] == 1
-    assert plain["verify_share"] > 0
+    assert plain["verify_share"] is None  # two clients share each pass
     assert 1.5 < speculative["tokens_per_round"] <= 4
     for measurement in (plain, speculative):
         assert measurement["server_info"]["max_total_num_tokens"] == 2000

@@ -2,6 +2,7 @@
 
 import pytest
 
+from srt.backends.cpu import load_native_module
 from srt.sampling.params import LogprobOptions, SamplingParams
 from support.ci_register import register_cpu_ci, run_file
 from support.in_process import InProcess, draft_args, tree_args
@@ -72,6 +73,8 @@ def test_a_target_that_drafts_for_itself_is_always_right(target):
 @pytest.mark.parametrize(("quantization", "allowed"), [("sym_int8", 0.15), ("asym_int4", 0.7)])
 def test_quantized_logits_stay_close(target, quantization, allowed):
     """Unrelated logits would give 1.4."""
+    if quantization == "sym_int8" and load_native_module().FAST_BYTE_BITS == 7:
+        allowed *= 2.5  # without VNNI its steps are twice as wide
     expected = logits_of(load_reference(target), TOKENS)
     assert error_of(target, expected, "cpu", quantization=quantization) < allowed
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from srt.backends.cpu import load_native_module
 from srt.errors import LaunchError
 from srt.managers.worker import speculation_builder
 from srt.sampling.grammar import translate
@@ -169,7 +170,8 @@ def test_a_low_bit_head_is_converted_once(models):
     assert (bool(first), second) == (True, 0)
     assert torch.equal(cached.logits, converted.logits)
     assert cached.probs == converted.probs
-    assert 0 < (converted.logits - exact.logits).abs().max() < 0.2 * exact.logits.std()
+    step = 2 ** (8 - load_native_module().FAST_BYTE_BITS)  # twice as wide without VNNI
+    assert 0 < (converted.logits - exact.logits).abs().max() < 0.2 * step * exact.logits.std()
 
 
 def test_a_longer_block_than_it_was_trained_with_is_pointed_out(models, caplog):
