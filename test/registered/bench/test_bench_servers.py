@@ -9,7 +9,7 @@ import psutil
 from support.ci_register import register_cpu_ci, run_file
 from support.server import SMALL_MODEL, wait_for
 
-register_cpu_ci(est_time=50, suite="nightly-cpu", nightly=True)
+register_cpu_ci(est_time=70, suite="nightly-cpu", nightly=True)
 
 BENCH = [sys.executable, "-m", "srt.cli", "bench", "--model-path", SMALL_MODEL, "--device", "cpu"]
 SELF_DRAFT = [
@@ -46,6 +46,14 @@ def test_a_server_that_cannot_start_says_why(tmp_path):
     assert done.returncode == 1
     assert f"{absent} is not a folder" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_with_one_client_it_gives_the_targets_share_of_the_time(tmp_path):
+    output = tmp_path / "bench.json"
+    flags = ["--per-group=1", "--max-tokens=24", "--max-total-tokens=2000", f"--output={output}"]
+    subprocess.run([*BENCH, *SELF_DRAFT, *flags], capture_output=True, check=True)
+    runs = json.loads(output.read_text())["runs"]
+    assert [run["measurement"]["verify_share"] > 0 for run in runs] == [True, True]
 
 
 def test_the_server_does_not_outlive_a_terminated_bench():
