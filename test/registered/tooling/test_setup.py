@@ -289,16 +289,21 @@ def test_the_default_model_is_served_only_when_none_is_named(environment):
     def served(flags):
         program, command, *words = prepare.prepare_server(environment, flags.split())
         assert (Path(program).name, command) == ("alula", "serve")
-        return parse_flags(words).model_path
+        return " ".join(words)
+
+    for flags in ("--model-path m --port 1", "--model m", "--model=m", "--model-p m"):
+        assert served(flags) == flags
+    for flags in ("-m m", "-hf a/b:Q4_0", "--hf-repo=a/b", "--model_path m"):
+        assert served(flags) == flags
+
+    def model(flags):
+        assert served(flags) == f"--config {prepare.DEFAULTS} {flags}"
+        return parse_flags(["--config", str(prepare.DEFAULTS), *flags.split()]).model_path
 
     for flags in ("--port 1", "--speculative-algo standalone -md draft"):
-        assert served(flags) == "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-    for flags in ("--model-path m --port 1", "--model m", "--model=m", "--model-p m", "-m m"):
-        assert served(flags) == "m"
-    for flags in ("m --port 1", "--port 1 m", "--enable-metrics m", "--model_path m"):
-        assert served(flags) == "m"
-    for flags in ("-hf a/b", "--hf-repo=a/b"):
-        assert served(flags) == parse_flags(flags.split()).model_path
+        assert model(flags) == "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+    for flags in ("m --port 1", "--port 1 m", "--enable-metrics m"):
+        assert model(flags) == "m"
 
 
 @pytest.mark.parametrize(
