@@ -31,7 +31,6 @@ inline __m256i dpbusd(__m256i sum, __m256i a, __m256i b) {
 
 #if defined(__AVX512BF16__)
 using Words = uint32_t __attribute__((vector_size(64)));
-using Ints = int32_t __attribute__((vector_size(64)));
 
 // Subnormal inputs and results are zeros, whatever MXCSR says.
 inline __m512 flushed(__m512 x) { return (__m512)(((Words)x & 0x7f800000) ? (Words)x : (Words)x & 0x80000000); }
@@ -96,11 +95,6 @@ Tile& used() {
 }
 
 template <int Number>
-void zero() {
-  std::memset(used<Number>().data, 0, sizeof Tile::data);
-}
-
-template <int Number>
 void load(const void* from, int64_t stride) {
   Tile& tile = used<Number>();
   for (int row = 0; row < tile.rows; ++row) std::memcpy(&tile.data[row], (const char*)from + row * stride, tile.bytes);
@@ -112,39 +106,22 @@ void store(void* to, int64_t stride) {
   for (int row = 0; row < tile.rows; ++row) std::memcpy((char*)to + row * stride, &tile.data[row], tile.bytes);
 }
 
-// Each row of C becomes combine(that row, the row of A, B's rows, their number).
-template <int C, int A, int B, class Combine>
-void multiply(const Combine& combine) {
+// TDPBF16PS
+template <int C, int A, int B>
+void add_pair_products() {
   static_assert(C != A && C != B && A != B);
   Tile &c = used<C>(), &a = used<A>(), &b = used<B>();
   check(c.rows == a.rows && c.bytes == b.bytes && a.bytes == 4 * b.rows, "the tiles' shapes do not fit");
   for (int m = 0; m < c.rows; ++m) {
-    const Words row = combine(c.data[m], a.data[m], b.data, b.rows);
+    __m512 even{}, odd{};
+    for (int k = 0; k < b.rows; ++k) {
+      const Words pair = Words{} + a.data[m][k];
+      even = fused(even_of(pair), even_of(b.data[k]), even);
+      odd = fused(odd_of(pair), odd_of(b.data[k]), odd);
+    }
+    const __m512 row = sum_of((__m512)c.data[m], sum_of(even, odd));
     std::memcpy(&c.data[m], &row, c.bytes);
   }
-}
-
-// TDPBF16PS
-template <int C, int A, int B>
-void add_pair_products() {
-  multiply<C, A, B>([](Words sums, Words a, const Words* b, int depth) {
-    __m512 even{}, odd{};
-    for (int k = 0; k < depth; ++k) {
-      even = fused(even_of(Words{} + a[k]), even_of(b[k]), even);
-      odd = fused(odd_of(Words{} + a[k]), odd_of(b[k]), odd);
-    }
-    return (Words)sum_of((__m512)sums, sum_of(even, odd));
-  });
-}
-
-// TDPBSUD
-template <int C, int A, int B>
-void add_quad_products() {
-  multiply<C, A, B>([](Words sums, Words a, const Words* b, int depth) {
-    for (int k = 0; k < depth; ++k)
-      for (int shift = 0; shift < 32; shift += 8) sums += (Words)((Ints)(b[k] >> shift & 0xff) * int(int8_t(a[k] >> shift)));
-    return sums;
-  });
 }
 
 }  // namespace alula::amx

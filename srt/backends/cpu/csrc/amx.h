@@ -16,11 +16,6 @@ inline void load_config(const void* config) { asm volatile("ldtilecfg (%0)" ::"r
 inline void release() { asm volatile("tilerelease"); }
 
 template <int Tile>
-inline void zero() {
-  asm volatile("tilezero %%tmm%c0" ::"i"(Tile));
-}
-
-template <int Tile>
 inline void load(const void* from, int64_t stride) {
   asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(Tile) : "memory");
 }
@@ -30,16 +25,10 @@ inline void store(void* to, int64_t stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(to), "r"(stride), "i"(Tile) : "memory");
 }
 
-// Sums[m][n] += Rows[m][k] * Lines[k][n], where an entry of the last two is a pair of bfloat16,
+// Sums[m][n] += Rows[m][k] * Lines[k][n], where an entry of the last two is a pair of bfloat16.
 template <int Sums, int Rows, int Lines>
 inline void add_pair_products() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sums), "i"(Rows), "i"(Lines));
-}
-
-// or four bytes, which are signed in Rows and unsigned in Lines.
-template <int Sums, int Rows, int Lines>
-inline void add_quad_products() {
-  asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sums), "i"(Rows), "i"(Lines));
 }
 
 }  // namespace alula::amx

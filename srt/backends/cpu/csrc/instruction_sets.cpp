@@ -27,8 +27,8 @@ struct Leaf7 {
 
 // Only where there is AVX, and so XGETBV.
 bool has_amx() {
-  constexpr unsigned kFeatures = 1 << 22 | 1 << 24 | 1 << 25;  // AMX-BF16, AMX-TILE and AMX-INT8
-  constexpr unsigned kStates = 1 << 17 | 1 << 18;              // in XCR0: the configuration and the tiles
+  constexpr unsigned kFeatures = 1 << 22 | 1 << 24;  // AMX-BF16 and AMX-TILE
+  constexpr unsigned kStates = 1 << 17 | 1 << 18;    // in XCR0: the configuration and the tiles
   unsigned saved;
   asm("xgetbv" : "=a"(saved) : "c"(0) : "edx");
   return (Leaf7(0).edx & kFeatures) == kFeatures && (saved & kStates) == kStates && request_tile_registers();

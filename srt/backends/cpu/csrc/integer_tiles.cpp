@@ -1,8 +1,8 @@
 // The formats whose levels are integers, and the tile that this instruction set has for them.
-#if defined(__AMX_TILE__)
-#include "amx_tile.h"
-#define INTEGER_TILE AmxTile
-#elif defined(__ARM_FEATURE_MATMUL_INT8)
+//
+// AMX has none. Each part has its own scales, so its sums would have to leave the tile registers,
+// which costs more than VNNI's products do.
+#if defined(__ARM_FEATURE_MATMUL_INT8)
 #include "i8mm_tile.h"
 #define INTEGER_TILE I8mmTile
 #else

@@ -17,19 +17,6 @@ int64_t on_every_thread(int64_t multiply_adds, const Body& body) {
   return num_threads() * multiply_adds;
 }
 
-#if defined(__AMX_TILE__)
-template <int Depth>
-int64_t repeat_in_tiles(int64_t steps) {
-  return on_every_thread(steps * 4 * amx::kRows * amx::kRows * kLanes * Depth, [&] {
-    const amx::Config config(amx::kRows, amx::kRows, amx::kRows);
-    for (int64_t step = 0; step < steps; ++step)
-      [&]<int... Sums>(std::integer_sequence<int, Sums...>) {
-        if constexpr (Depth == 2) (amx::add_pair_products<Sums, 4 + Sums / 2, 6 + Sums % 2>(), ...);
-        else (amx::add_quad_products<Sums, 4 + Sums / 2, 6 + Sums % 2>(), ...);
-      }(std::make_integer_sequence<int, 4>{});
-  });
-}
-#else
 // add(sum, a, b) makes `depth` multiply-adds in each lane. There are enough sums to hide its latency.
 template <class Add>
 int64_t repeat(int64_t steps, int depth, const Add& add) {
@@ -46,7 +33,6 @@ int64_t repeat(int64_t steps, int depth, const Add& add) {
       }
   });
 }
-#endif
 
 }  // namespace
 
@@ -62,9 +48,7 @@ void read_memory(const uint8_t* start, int64_t size) {
 }
 
 int64_t multiply_bytes(int64_t steps) {
-#if defined(__AMX_TILE__)
-  return repeat_in_tiles<4>(steps);
-#elif defined(__ARM_FEATURE_MATMUL_INT8)
+#if defined(__ARM_FEATURE_MATMUL_INT8)
   return repeat(steps, 8, [](IntVec sum, IntVec a, IntVec b) { return vmmlaq_s32(sum, (int8x16_t)a, (int8x16_t)b); });
 #else
   return repeat(steps, 4, [](IntVec sum, IntVec a, IntVec b) {
@@ -75,7 +59,13 @@ int64_t multiply_bytes(int64_t steps) {
 
 int64_t multiply_bfloat16(int64_t steps) {
 #if defined(__AMX_TILE__)
-  return repeat_in_tiles<2>(steps);
+  return on_every_thread(steps * 4 * amx::kRows * amx::kRows * kLanes * 2, [&] {
+    const amx::Config config(amx::kRows, amx::kRows, amx::kRows);
+    for (int64_t step = 0; step < steps; ++step) {
+      amx::add_pair_products<0, 4, 6>(), amx::add_pair_products<1, 4, 7>();
+      amx::add_pair_products<2, 5, 6>(), amx::add_pair_products<3, 5, 7>();
+    }
+  });
 #else
   return repeat(steps, kHasPairProducts ? 2 : 1, [](IntVec sum, IntVec a, IntVec b) {
     if constexpr (kHasPairProducts) return (IntVec)add_pair_products((Vec)sum, (Vec)a, (Vec)b);

@@ -19,7 +19,7 @@ register_cpu_ci(est_time=2, suite="base-a-test-cpu")
 SUPPORTED = cpu.supported_instruction_sets()
 AVX2, AVX512 = {"avx2", "fma"}, {"avx512bw", "avx512dq", "avx512vl"}
 FLAGS = {
-    "amx": AVX512 | {"avx512_vnni", "avx512_bf16", "amx_tile", "amx_int8", "amx_bf16"},
+    "amx": AVX512 | {"avx512_vnni", "avx512_bf16", "amx_tile", "amx_bf16"},
     "avx512_bf16": AVX512 | {"avx512_vnni", "avx512_bf16"},
     "avx512_vnni": AVX512 | {"avx512_vnni"},
     "avx512": AVX512,
