@@ -7,6 +7,7 @@ from threading import Barrier
 import numpy as np
 import torch
 
+from srt.backends.cpu import load_native_module
 from srt.model_executor.batch import Segment, StateUse, build_batch
 from srt.model_executor.device import open_device
 from srt.model_executor.kv_pool import allocate_caches
@@ -20,6 +21,7 @@ DEVICE = open_device("cpu")
 POSITIONS = 256
 STATES = StatePool(8, POSITIONS)
 TOKENS = np.random.default_rng(0).integers(258, size=150).tolist()
+INT8_STEP = 2 ** (8 - load_native_module().FAST_BYTE_BITS)  # twice as wide without VNNI
 
 
 def load(model, dtype=torch.float32, backend_name="cpu", **options):

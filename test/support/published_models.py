@@ -63,7 +63,7 @@ def held_bytes(model, **options):
     def counting(ops, *arguments):
         packed = pack(ops, *arguments)
         if not isinstance(packed, MixedWeight):  # whose runs are counted as they are packed
-            held.append(packed.panels[0].nbytes * packed.outputs / 32)
+            held.append(packed.panels[0].nbytes * packed.outputs / ops.native.PANEL_WIDTH)
         return packed
 
     with patch.object(CpuOps, "pack_weight", counting):

@@ -2,11 +2,10 @@
 
 import pytest
 
-from srt.backends.cpu import load_native_module
 from srt.sampling.params import LogprobOptions, SamplingParams
 from support.ci_register import register_cpu_ci, run_file
 from support.in_process import InProcess, draft_args, tree_args
-from support.logits import TOKENS, error_of, logits_of
+from support.logits import INT8_STEP, TOKENS, error_of, logits_of
 from support.server import running_server
 from support.split_models import answers_of, one_rank_answers
 from support.tiny_models import (
@@ -70,11 +69,11 @@ def test_a_target_that_drafts_for_itself_is_always_right(target):
     assert greedy.stats.accepted_drafts == STEPS * greedy.stats.rounds
 
 
-@pytest.mark.parametrize(("quantization", "allowed"), [("sym_int8", 0.15), ("asym_int4", 0.7)])
+@pytest.mark.parametrize(
+    ("quantization", "allowed"), [("sym_int8", 0.19 * INT8_STEP), ("asym_int4", 0.7)]
+)
 def test_quantized_logits_stay_close(target, quantization, allowed):
     """Unrelated logits would give 1.4."""
-    if quantization == "sym_int8" and load_native_module().FAST_BYTE_BITS == 7:
-        allowed *= 2.5  # without VNNI its steps are twice as wide
     expected = logits_of(load_reference(target), TOKENS)
     assert error_of(target, expected, "cpu", quantization=quantization) < allowed
 

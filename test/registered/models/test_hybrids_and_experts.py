@@ -7,7 +7,7 @@ import torch
 
 from srt.model_executor.batch import Nodes, Segment, StateUse, build_batch
 from support.ci_register import register_cpu_ci, run_file
-from support.logits import DEVICE, TOKENS, load, logits_of, run, split_logits, trunk
+from support.logits import DEVICE, INT8_STEP, TOKENS, load, logits_of, run, split_logits, trunk
 from support.tiny_models import (
     GRANITE_MOE,
     QWEN3_MOE,
@@ -93,7 +93,9 @@ def test_two_ranks(model):
     assert_close(split_logits(model, 2), logits_of(load_reference(model), TOKENS)[-1])
 
 
-@pytest.mark.parametrize(("quantization", "allowed"), [("sym_int8", 0.15), ("sym_int4", 0.6)])
+@pytest.mark.parametrize(
+    ("quantization", "allowed"), [("sym_int8", 0.15 * INT8_STEP), ("sym_int4", 0.6)]
+)
 def test_converted_while_loading(model, quantization, allowed):
     expected = logits_of(load_reference(model), TOKENS)
     errors = run(load(model, quantization=quantization), TOKENS).logits - expected

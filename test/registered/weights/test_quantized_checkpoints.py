@@ -7,7 +7,6 @@ import logging
 import pytest
 import torch
 
-from srt.backends.cpu import load_native_module
 from srt.models import decoder
 from srt.models.config import load_model_config
 from srt.models.heads.configs import TrainedFor
@@ -16,7 +15,7 @@ from srt.sampling.params import SamplingParams
 from srt.training.trainers import trainer_class
 from support.ci_register import register_cpu_ci, run_file
 from support.in_process import InProcess, draft_args, tree_args
-from support.logits import TOKENS, error_of, logits_of, split_logits
+from support.logits import INT8_STEP, TOKENS, error_of, logits_of, split_logits
 from support.quantized_models import (
     AWQ,
     GPTQ,
@@ -107,8 +106,7 @@ def test_fewer_bits_at_load_err_more(source):
         error_of(source, expected, "cpu", quantization=name)
         for name in ("sym_int8", "asym_int4", "sym_int4")
     )
-    step = 2 ** (8 - load_native_module().FAST_BYTE_BITS)  # twice as wide without VNNI
-    assert 0.001 < int8 < 0.06 * step < asym_int4 < sym_int4 < 0.45
+    assert 0.001 < int8 < 0.06 * INT8_STEP < asym_int4 < sym_int4 < 0.45
 
 
 def test_a_quantized_checkpoint_is_converted_only_to_fewer_bits(source, tmp_path):

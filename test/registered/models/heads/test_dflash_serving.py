@@ -9,7 +9,6 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from srt.backends.cpu import load_native_module
 from srt.errors import LaunchError
 from srt.managers.worker import speculation_builder
 from srt.sampling.grammar import translate
@@ -27,6 +26,7 @@ from support.dflash_heads import (
     write_dflash,
 )
 from support.in_process import InProcess, draft_args, tree_args
+from support.logits import INT8_STEP
 from support.tiny_models import GEMMA4, GPT_OSS, QWEN35, load_reference
 from support.watched_head import request, write_target
 from support.weight_cache import cache, counting_packed  # noqa: F401
@@ -170,8 +170,7 @@ def test_a_low_bit_head_is_converted_once(models):
     assert (bool(first), second) == (True, 0)
     assert torch.equal(cached.logits, converted.logits)
     assert cached.probs == converted.probs
-    step = 2 ** (8 - load_native_module().FAST_BYTE_BITS)  # twice as wide without VNNI
-    assert 0 < (converted.logits - exact.logits).abs().max() < 0.2 * step * exact.logits.std()
+    assert 0 < (converted.logits - exact.logits).abs().max() < 0.2 * INT8_STEP * exact.logits.std()
 
 
 def test_a_longer_block_than_it_was_trained_with_is_pointed_out(models, caplog):

@@ -84,13 +84,14 @@ def test_a_useless_draft_is_soon_switched_off_and_is_tried_again(machine, caplog
 @pytest.mark.usefixtures("either_device")
 @pytest.mark.parametrize("draft", ["good", "useless"])
 def test_a_draft_is_tried_on_short_requests_before_it_reads_a_whole_batch(machine, draft):
+    machine.free_rows = 24  # with 12, the gain is about the least that a batch borrows for
     work = requests(3, answer=120, prompt=700) + requests(4, answer=120, seed=1)
     plain_seconds, plain_texts = machine.run(machine.start(), work)
     seconds, texts = machine.run(machine.start(draft), work)
     assert texts == plain_texts
     assert machine.rows("draft")
     assert (sum(machine.rows("draft")) > 3 * 700) == (draft == "good")
-    assert plain_seconds / seconds > (1.03 if draft == "good" else 0.98)
+    assert plain_seconds / seconds > (1.2 if draft == "good" else 0.98)
 
 
 def test_a_sampled_batch_is_not_judged_by_probes_of_its_one_greedy_request(machine, monkeypatch):
