@@ -39,6 +39,19 @@ jobs:
           --hw cpu --suite nightly-cpu --nightly --continue-on-error
           --auto-partition-id ${{ matrix.part }} --auto-partition-size 3
 
+  slow-cases:
+    name: The cases that pull requests leave out
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    env:
+      ALULA_REQUIRE_BROWSER: "1"
+      ALULA_REQUIRE_SYCL: "1"
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - run: scripts/test -m slow
+
   machine-code:
     name: No kernel spills, lacks DPAS or is over its budget
     runs-on: ubuntu-24.04

@@ -35,6 +35,7 @@ register_cuda_ci(est_time=180, suite="base-b-test-1-gpu-small")
 
 ON_CPU = TEST_DEVICE == "cpu"  # where the GPU kernels are only emulated, and slowly
 DTYPES = ["float32", "bfloat16", "float16"]
+INVARIANT_BACKENDS = [name for name in BACKENDS if name != "torch_native"]
 HEAD_SHAPES = [HeadShape(6, 2, 64), HeadShape(2, 2, 128)]
 BATCHES = {
     "prefill": [RequestShape(0, 131), RequestShape(77, 35)],
@@ -70,19 +71,26 @@ def with_heads(*shapes):
     return pytest.mark.parametrize("heads", shapes, ids=lambda heads: "x".join(map(str, heads)))
 
 
-@pytest.fixture(params=DTYPES)
-def dtype(request):
-    return getattr(torch, request.param)
+def in_each_dtype(names):
+    """Each type of a GPU's kernels is compiled or interpreted anew."""
+    return [
+        pytest.param(
+            (name, getattr(torch, dtype)),
+            id=f"{name}-{dtype}",
+            marks=[pytest.mark.slow] * (name in GPU_BACKENDS and dtype != "float16"),
+        )
+        for name, dtype in product(names, DTYPES)
+    ]
 
 
-@pytest.fixture(params=BACKENDS)
-def backend(request, dtype):
-    return cached_backend(request.param, dtype, deterministic=True)
+@pytest.fixture(params=in_each_dtype(BACKENDS))
+def backend(request):
+    return cached_backend(*request.param, deterministic=True)
 
 
-@pytest.fixture(params=[name for name in BACKENDS if name != "torch_native"])
-def invariant_backend(request, dtype):
-    return cached_backend(request.param, dtype, deterministic=True)
+@pytest.fixture(params=in_each_dtype(INVARIANT_BACKENDS))
+def invariant_backend(request):
+    return cached_backend(*request.param, deterministic=True)
 
 
 @pytest.fixture
@@ -130,6 +138,7 @@ def test_attention_in_a_window(backend, rng, window, requests):
     check_attention(backend, case)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BACKENDS)
 def test_every_backend_serves_heads_of_256(name, rng):
     backend, heads = load_backend(name, torch.bfloat16, deterministic=True), HeadShape(6, 2, 256)
@@ -338,8 +347,9 @@ def test_bias_and_head_norms(backend, rng):
     assert_rows_close(ops.norm_heads(qkv, *norm_weights, 2, eps), expected.flatten(1), ops.dtype)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16"], indirect=True)
-def test_a_norms_weight_is_not_rounded_to_16_bits(backend):
+@pytest.mark.parametrize("name", BACKENDS)
+def test_a_norms_weight_is_not_rounded_to_16_bits(name):
+    backend = cached_backend(name, torch.bfloat16, deterministic=True)
     """In bfloat16 this weight would be 1, and the results one step lower."""
     ops, weight = backend.ops, torch.full((192,), 1.0035, device=backend.ops.device)
     x, eps = torch.tensor([[1, 0] * 96]).to(ops.device, ops.activation_dtype), 1e-9
@@ -405,10 +415,11 @@ if not ON_CPU:
     PRODUCTS = [*product(DTYPES, [None, "Q4_0", "AWQ", "Q8_0"])]
 
 
-@pytest.mark.parametrize(("dtype", "form"), PRODUCTS, indirect=["dtype"])
-def test_products_are_row_invariant(invariant_backend, rng, form):
+@pytest.mark.parametrize(("dtype", "form"), PRODUCTS)
+@pytest.mark.parametrize("name", INVARIANT_BACKENDS)
+def test_products_are_row_invariant(name, dtype, rng, form):
     """Kernels choose their tiles by the rows, and split the inputs of a narrow matrix."""
-    ops = invariant_backend.ops
+    ops = cached_backend(name, getattr(torch, dtype), deterministic=True).ops
     count, outputs, inputs = (70, 99, 1100) if ON_CPU else (600, 1060, 4200)
     if form:
         matrix, weights = random_matrix(FORMS[form], outputs, inputs)

@@ -27,7 +27,11 @@ register_cuda_ci(est_time=90, suite="base-b-test-1-gpu-small")
 EXPERTS, TOP_K = 7, 3
 ROWS, HIDDEN, WIDTH = (70, 96, 72) if TEST_DEVICE == "cpu" else (400, 1056, 328)
 KINDS = {"plain": [None], "int4": [FORMS["Q4_0"]], "mixed": [None, *FORMS.values()]}
-CASES = [("float16", "plain", True), ("bfloat16", "int4", True), ("float32", "mixed", False)]
+CASES = [
+    ("float16", "plain", True),
+    pytest.param("bfloat16", "int4", True, marks=pytest.mark.slow),
+    pytest.param("float32", "mixed", False, marks=pytest.mark.slow),
+]
 if TEST_DEVICE != "cpu":
     CASES += [("bfloat16", "mixed", False)]
 

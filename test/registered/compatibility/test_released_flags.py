@@ -24,6 +24,7 @@ def taken_port():
         yield listener.getsockname()[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [

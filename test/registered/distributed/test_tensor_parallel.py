@@ -15,7 +15,8 @@ TREE += ("--speculative-num-draft-tokens", 6)
 
 
 @pytest.mark.parametrize(
-    ("size", "tied", "tree", "victim"), [(2, True, (), "worker"), (4, False, TREE, "worker-2")]
+    ("size", "tied", "tree", "victim"),
+    [(2, True, (), "worker"), pytest.param(4, False, TREE, "worker-2", marks=pytest.mark.slow)],
 )
 def test_ranks_give_one_ranks_text_and_end_together(size, tied, tree, victim, tmp_path):
     target = write_target(tmp_path / "target", tie_word_embeddings=tied)
@@ -41,6 +42,7 @@ def test_ranks_give_one_ranks_text_and_end_together(size, tied, tree, victim, tm
         family.assert_ends(1)
 
 
+@pytest.mark.slow
 def test_ranks_keep_recurrent_states_in_step(tmp_path):
     target = write_target(tmp_path / "target", **QWEN35_MOE)
     draft = write_blurred_copy(target, tmp_path / "draft", blur=0.02)

@@ -39,6 +39,7 @@ def test_a_sound_machine(doctor, plant):
     assert report.endswith("No check failed.\n")
 
 
+@pytest.mark.slow
 def test_a_backend_that_was_asked_for_and_is_missing_fails_with_the_reason(doctor, plant):
     plant("import sys; sys.modules['triton'] = None")
     status, lines, _ = doctor("--device", "cpu", "--attention-backend", "triton")
@@ -46,6 +47,7 @@ def test_a_backend_that_was_asked_for_and_is_missing_fails_with_the_reason(docto
     assert lines["load"].startswith("unavailable  The triton backend needs Triton")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.xpu.is_available(), reason="needs a machine without an XPU")
 def test_a_missing_device_still_gets_a_report(doctor):
     status, lines, _ = doctor("--device", "xpu")

@@ -66,6 +66,7 @@ def test_one_prompt_and_a_batch_with_its_progress_bar(engine, expected, tokenize
     assert "2/2" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_batch_may_be_larger_than_a_servers_queue(engine):
     replies = engine.generate(input_ids=[[1]] * 4200, sampling_params={"max_new_tokens": 0})
     assert len(replies) == 4200

@@ -109,6 +109,7 @@ def test_a_bad_hint_is_named(server, route, fields, param):
     assert (status, reply.get("error", reply)["param"]) == (400, param)
 
 
+@pytest.mark.slow
 def test_a_plain_server_names_its_limit_and_the_flags_that_it_lacks(tmp_path):
     with running_server("--max-total-tokens", 200, model=write_model(tmp_path)) as plain:
         assert plain.json("/v1/models")["data"][0]["max_model_len"] == 200

@@ -233,6 +233,7 @@ PENALTIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("penalty", PENALTIES)
 def test_a_penalty_counts_the_answer_and_not_the_prompt(server, tokenizer, greedy, penalty):
     prompt = "red, green, blue, red,"

@@ -74,6 +74,7 @@ def test_the_pool_limits_a_request(server):
         chat(server, prompt * 2)
 
 
+@pytest.mark.slow
 def test_streams_that_overfill_the_pool_finish_with_their_own_text(server):
     def stream(prompt):
         return server.events("/generate", {"input_ids": prompt, "sampling_params": sampling})

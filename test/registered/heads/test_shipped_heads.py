@@ -19,7 +19,11 @@ GRAFT = SHIPPED_HEADS / "SmolLM2-1.7B-Instruct-graft"
 QUESTIONS = ["How do vaccines work?", "Give me three tips for a job interview.", "What is a lake?"]
 
 
-@pytest.mark.parametrize("tree", [tree_args(4, 4, 16), {}], ids=["fixed tree", "planned"])
+@pytest.mark.parametrize(
+    "tree",
+    [pytest.param(tree_args(4, 4, 16), marks=pytest.mark.slow), {}],
+    ids=["fixed tree", "planned"],
+)
 def test_the_eagle3_head_is_found_and_gives_the_plain_text(tree):
     chat = PreTrainedTokenizerFast.from_pretrained(SMOLLM).apply_chat_template
     turns = [[{"role": "user", "content": question}] for question in QUESTIONS]

@@ -116,7 +116,9 @@ def _tensors(pool):
 
 
 @pytest.mark.parametrize("kind", SAME_GRAPH)
-@pytest.mark.parametrize("name", ["cpu", "intel_xpu", "triton"])
+@pytest.mark.parametrize(
+    "name", ["cpu", "intel_xpu", pytest.param("triton", marks=pytest.mark.slow)]
+)
 @torch.inference_mode()
 def test_one_padded_graph_serves_batches_of_several_sizes(config, monkeypatch, name, kind):
     twins = Twins(config, name)

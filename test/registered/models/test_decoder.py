@@ -112,6 +112,7 @@ def test_smollm_in_float32(smollm_logits):
     assert_close(run(load(SMOLLM), token_ids).logits, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_smollm_in_16_bits_errs_no_more_than_transformers_does(smollm_logits, dtype):
     token_ids, exact = smollm_logits

@@ -70,7 +70,7 @@ def serve(target, **settings):
     return [answer.token_ids for answer in answers], 8 * 39 / rounds
 
 
-@pytest.mark.parametrize("kind", ["eagle", "eagle3", "graft"])
+@pytest.mark.parametrize("kind", ["eagle", pytest.param("eagle3", marks=pytest.mark.slow), "graft"])
 def test_a_trained_head_is_chosen_and_beats_a_barely_trained_one(
     tmp_path, monkeypatch, capsys, kind
 ):
@@ -103,6 +103,7 @@ def test_a_trained_head_is_chosen_and_beats_a_barely_trained_one(
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["eagle", "eagle3", "graft"])
 @pytest.mark.parametrize(
     "family",
@@ -160,6 +161,7 @@ def test_examples_hold_what_transformers_computes(target, tmp_path):
         assert (example.next_ids[:, :2] == best[:, None]).any(1).float().mean() > 0.85
 
 
+@pytest.mark.slow
 def test_a_killed_run_goes_on_where_it_was(target, tmp_path, capsys):
     output = tmp_path / "head"
     command = flags(target, output, "--examples", 41, "--epochs", 1)

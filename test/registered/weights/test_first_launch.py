@@ -54,6 +54,7 @@ def test_a_gguf_file(tmp_path, empty_caches):
         assert (ended["finish_reason"], usage["completion_tokens"]) == ("stop", 1)
 
 
+@pytest.mark.slow
 def test_a_gguf_file_with_an_unknown_tokenizer(tmp_path, empty_caches):
     path = tmp_path / "model.gguf"
     export_gguf(load_model_config(str(write_model(tmp_path / "source"))), path, "new-split")

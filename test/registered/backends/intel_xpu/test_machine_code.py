@@ -50,6 +50,7 @@ def test_the_gate_finds_each_fault(facts, assembly, budget, expected, tmp_path, 
     assert found == [f"B580: {it}" for it in expected]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("format", "limit"), [("int4g32", 80), ("int4g32z", 200), ("q4k", 90)])
 def test_instructions_for_512_weights_at_16_rows(format, limit, ocloc):
     loop = compile_for(f"linear_{format}_m16_xmx16", B580).hot_loop

@@ -37,9 +37,9 @@ VARIANTS = pytest.mark.parametrize(
     ("heads", "dtype", "lanes"),
     [
         (HeadShape(3, 1, 64), torch.float16, 8),
-        (HeadShape(2, 2, 128), torch.float16, 16),
-        (HeadShape(2, 1, 256), torch.bfloat16, 8),
-        (HeadShape(1, 1, 64), torch.float32, 16),
+        pytest.param(HeadShape(2, 2, 128), torch.float16, 16, marks=pytest.mark.slow),
+        pytest.param(HeadShape(2, 1, 256), torch.bfloat16, 8, marks=pytest.mark.slow),
+        pytest.param(HeadShape(1, 1, 64), torch.float32, 16, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -148,6 +148,7 @@ def test_deep_branches_that_differ_keep_to_their_own_keys(rng):
     assert_rows_close(attend(backend, case), naive_attention(case), torch.float16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pool", ["keys", "values"])
 @pytest.mark.parametrize(("trunk_length", "is_int8"), [(250, False), (300, False), (300, True)])
 def test_nan_reaches_only_the_rows_that_see_it(rng, pool, trunk_length, is_int8):

@@ -222,6 +222,7 @@ def test_a_burst_that_connects_before_it_writes_is_answered_in_full(server):
         assert {connection.recv(12) for connection in connections} == {b"HTTP/1.1 200"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sent",
     [

@@ -118,6 +118,7 @@ def test_sigterm_lets_requests_finish_and_a_second_ends_them(server):
     assert "Traceback" not in server.log()
 
 
+@pytest.mark.slow
 def test_draining_has_a_time_limit():
     with running_server("--shutdown-timeout", 0.5) as server:
         endless = open_stream(server, 8000)

@@ -225,6 +225,7 @@ def test_nodes_never_overlap_and_edges_never_cross(answered):
             assert b["depth"] != d["depth"] or (a["row"] - c["row"]) * (b["row"] - d["row"]) >= 0
 
 
+@pytest.mark.slow
 def test_a_server_with_a_key_and_no_speculation(browser, tmp_path):
     flags = ("--api-key", KEY, "--context-length", 64, "--served-model-name", "<b>tiny</b>")
     with (

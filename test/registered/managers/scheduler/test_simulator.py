@@ -245,6 +245,7 @@ WINDOW_BUGS = {
 PLANTED = {None: BUGS, "states": STATE_BUGS, "windows": WINDOW_BUGS}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("pool", "bug"), [(pool, it) for pool in PLANTED for it in PLANTED[pool]])
 def test_a_planted_bug_is_caught(pool, bug, monkeypatch):
     owner, name = PLANTED[pool][bug]

@@ -17,7 +17,7 @@ def has_torch(process):
     return any("libtorch" in region.path for region in process.memory_maps())
 
 
-@pytest.mark.parametrize("role", ["scheduler", "worker"])
+@pytest.mark.parametrize("role", [pytest.param("scheduler", marks=pytest.mark.slow), "worker"])
 def test_a_dead_child_fails_open_requests_and_the_server(role):
     with running_server() as server:
         family = Family(server)
@@ -28,6 +28,7 @@ def test_a_dead_child_fails_open_requests_and_the_server(role):
         assert f"error: The {role} process died of signal 9" in server.log()
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_open_requests_and_does_not_wait_for_a_stalled_client():
     with (
         running_server() as server,
@@ -72,12 +73,14 @@ def test_an_error_in_the_parent_is_one_message(tmp_path):
     assert_launch_fails(tmp_path, "has no config.json")
 
 
+@pytest.mark.slow
 def test_an_error_in_the_worker_is_one_message(tmp_path):
     linked_model(tmp_path, without=["model.safetensors"])
     (tmp_path / "model.safetensors").write_bytes(b"cut short")
     assert_launch_fails(tmp_path, "model.safetensors")
 
 
+@pytest.mark.slow
 def test_too_little_memory_is_said_before_any_weight_is_read(tmp_path):
     linked_model(tmp_path, without=["model.safetensors"])
     save_file({}, tmp_path / "model.safetensors")  # the plan reads only its header

@@ -142,6 +142,7 @@ if "srt.managers.worker.run_worker" in sys.orig_argv:
 """
 
 
+@pytest.mark.slow
 def test_a_server_shows_the_failure_and_the_recovery(engines, tmp_path):
     order = tmp_path / "fail"
     (tmp_path / "sitecustomize.py").write_text(PLANTED.format(order=str(order)))

@@ -55,7 +55,7 @@ def check(head, server, *requests, recalls=True):
     return answers
 
 
-@pytest.mark.parametrize("chunk", [-1, 4])
+@pytest.mark.parametrize("chunk", [pytest.param(-1, marks=pytest.mark.slow), 4])
 def test_each_feature_reaches_the_head_at_the_right_position(head, tmp_path, chunk):
     server = WatchedHead(head.target, head.write(tmp_path), chunked_prefill_size=chunk)
     [cold] = check(head, server, request(PROMPT, 20))

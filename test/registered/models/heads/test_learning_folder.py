@@ -42,6 +42,7 @@ def with_a_learned_head():
     shutil.copytree("graft-1", LEARNED, dirs_exist_ok=True)
 
 
+@pytest.mark.slow
 def test_a_second_server_is_refused_until_the_first_is_dead(capsys):
     flags = ["--speculative-algorithm", "EAGLE", "--speculative-draft-model-path", "eagle3-1"]
     flags += ["--speculative-online-learning"]

@@ -103,6 +103,7 @@ def test_salts_that_are_idle_or_too_many_make_room():
     assert len(recycler) == 2 * 4096
 
 
+@pytest.mark.slow
 def test_a_real_model_copies_a_text_in_few_rounds():
     passage = "The lighthouse keeper climbed ninety steps each evening to light the great lamp. "
     engine = start(SMOLLM, **NGRAM)

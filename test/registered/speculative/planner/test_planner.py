@@ -54,6 +54,7 @@ def test_never_slower_and_the_same_text(machine, draft, clients, work):
     assert plain_seconds / seconds > (1.5 if (draft, clients) == ("good", 1) else 0.97)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("either_device")
 @pytest.mark.parametrize(("free_rows", "draft_share"), [(6, 0.04), (14, 0.15)])
 def test_as_fast_as_the_best_fixed_tree(machine, free_rows, draft_share):
@@ -121,6 +122,7 @@ def test_a_tree_shrinks_when_rows_turn_out_dearer_than_at_launch(machine):
     assert np.median(machine.rows("target")[-20:]) <= 6
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("either_device")
 def test_a_draft_that_was_timed_on_a_busy_machine_comes_into_use(machine):
     machine.draft_share = 1.2
