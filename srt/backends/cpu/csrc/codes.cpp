@@ -40,9 +40,10 @@ void put_strip(const Format& format, const uint8_t* codes, int64_t stride, int o
     return;
   }
   uint32_t lines[kStrip / 4][kPanelWidth];
+  const uint32_t padding = change_of(format) * kEachByte;  // stored as zeros, whose products cannot overflow
   for (int output = 0; output < kPanelWidth; ++output)
     for (int line = 0; line < kStrip / 4; ++line)
-      lines[line][output] = output < outputs ? load_as<uint32_t>(codes + output * stride + 4 * line) : 0;
+      lines[line][output] = output < outputs ? load_as<uint32_t>(codes + output * stride + 4 * line) : padding;
 
   const int bits = format.code_bits();
   BitVec stored{};
