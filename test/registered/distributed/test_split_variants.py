@@ -47,9 +47,11 @@ def test_int8_ranks_give_one_ranks_text_with_unrounded_activations(tmp_path):
         assert answers_of(server) == expected
 
 
-def logprobs_on_one_rank(target, quantization):
+def logprobs_on_one_rank(target, quantization=None, **settings):
     scoring = SamplingParams(max_new_tokens=1, logprobs=LogprobOptions(prompt_start=0))
-    engine = InProcess(target, dtype="float32", max_total_tokens=500, quantization=quantization)
+    engine = InProcess(
+        target, dtype="float32", max_total_tokens=500, quantization=quantization, **settings
+    )
     [answer] = engine.generate((PROMPTS[-1], scoring))
     return np.array([it.logprob for it in answer.prompt_logprobs[1:]])
 
@@ -76,20 +78,27 @@ def test_int4_ranks_are_as_accurate_as_one(tmp_path):
     assert abs(two - exact).mean() < 1.2 * abs(one - exact).mean()
 
 
-# The cpu backend rounds activations by group, and act-order gives each rank other groups.
 @pytest.mark.parametrize(
     ("name", "size", "backend"), [("AWQ", 4, "cpu"), ("GPTQ, act-order", 2, "torch_native")]
 )
-def test_a_quantized_qwen_with_a_draft_gives_one_ranks_text(name, size, backend, tmp_path):
+def test_a_quantized_qwen_keeps_its_accuracy_and_with_a_draft_its_text(
+    name, size, backend, tmp_path
+):
+    """The cpu backend rounds activations, so only the same size is sure to give the same text."""
     source = write_target(tmp_path / "source", family="qwen2", hidden_size=256)
     target, twin = write_quantized_copy(source, tmp_path, *FORMATS[name])
-    draft = write_blurred_copy(twin, tmp_path / "draft", blur=0.02)
     flags = ("--tp", size, "--dtype", "float32", "--attention-backend", backend)
+    with running_server(*flags, model=target) as server:
+        expected, split = answers_of(server), np.array(prompt_logprobs(server, PROMPTS[-1])[1:])
+    exact = logprobs_on_one_rank(twin)
+    one = logprobs_on_one_rank(target, attention_backend=backend)
+    assert abs(split - exact).mean() < 1.2 * abs(one - exact).mean() + 1e-4
+
+    draft = write_blurred_copy(twin, tmp_path / "draft", blur=0.02)
     flags += ("--speculative-draft-model-path", draft, "--num-speculative-tokens", 3)
     flags += ("--speculative-draft-model-quantization", "sym_int8")
     with running_server(*flags, model=target) as server:
         replies = replies_of(server)
-    expected = one_rank_answers(target, attention_backend=backend)
     assert [reply["output_ids"] for reply in replies] == expected
     assert all(reply["meta_info"]["spec_accept_length"] > 1.2 for reply in replies)
 
