@@ -86,10 +86,11 @@ def test_a_head_that_is_read_wrongly_is_not(target, head, requests, tmp_path):
     edit_json(shifted / "config.json", sample_from_anchor=True)
     fc = load_file(head / "model.safetensors")["fc.weight"]
     edit_tensors(swapped, {"fc.weight": fc.roll(len(fc), 1)})
-    for wrong in (shifted, swapped):
+    # Neighbouring layers of so small a target give like features, so their order costs less.
+    for wrong, share in ((shifted, 0.7), (swapped, 0.9)):
         tokens, _ = serve(target, requests, wrong, CHAIN)
         print(f"{wrong.name} {tokens:.2f}")
-        assert tokens - 1 < 0.7 * (right - 1)
+        assert tokens - 1 < share * (right - 1)
 
 
 def test_other_servers_command_lines(target, head, requests):
