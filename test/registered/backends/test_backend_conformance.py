@@ -349,8 +349,8 @@ def test_bias_and_head_norms(backend, rng):
 
 @pytest.mark.parametrize("name", BACKENDS)
 def test_a_norms_weight_is_not_rounded_to_16_bits(name):
-    backend = cached_backend(name, torch.bfloat16, deterministic=True)
     """In bfloat16 this weight would be 1, and the results one step lower."""
+    backend = cached_backend(name, torch.bfloat16, deterministic=True)
     ops, weight = backend.ops, torch.full((192,), 1.0035, device=backend.ops.device)
     x, eps = torch.tensor([[1, 0] * 96]).to(ops.device, ops.activation_dtype), 1e-9
     expected = (1.0035 * on_host(x) * 2**0.5).bfloat16()

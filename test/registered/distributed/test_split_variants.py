@@ -56,10 +56,14 @@ def logprobs_on_one_rank(target, quantization=None, **settings):
     return np.array([it.logprob for it in answer.prompt_logprobs[1:]])
 
 
+def logprobs_of(server):
+    return np.array(prompt_logprobs(server, PROMPTS[-1])[1:])
+
+
 def logprobs_on_two_ranks(target, quantization):
     flags = ("--tp", 2, "--dtype", "float32", "--quantization", quantization)
     with running_server(*flags, model=target) as server:
-        return np.array(prompt_logprobs(server, PROMPTS[-1])[1:])
+        return logprobs_of(server)
 
 
 def test_int8_ranks_differ_from_one_far_less_than_int8_from_floats(tmp_path):
@@ -89,7 +93,7 @@ def test_a_quantized_qwen_keeps_its_accuracy_and_with_a_draft_its_text(
     target, twin = write_quantized_copy(source, tmp_path, *FORMATS[name])
     flags = ("--tp", size, "--dtype", "float32", "--attention-backend", backend)
     with running_server(*flags, model=target) as server:
-        expected, split = answers_of(server), np.array(prompt_logprobs(server, PROMPTS[-1])[1:])
+        expected, split = answers_of(server), logprobs_of(server)
     exact = logprobs_on_one_rank(twin)
     one = logprobs_on_one_rank(target, attention_backend=backend)
     assert abs(split - exact).mean() < 1.2 * abs(one - exact).mean() + 1e-4
