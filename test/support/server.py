@@ -99,6 +99,11 @@ class Server:
         connection.request("POST", path, json.dumps(body), self.headers)
         return connection
 
+    def wait_for_a_round(self):
+        """Or until nothing runs. An aborted request keeps its slots until its step ends."""
+        before = self.state()["rounds"]
+        wait_for(lambda: (now := self.state())["rounds"] > before or not now["running_requests"])
+
     def assert_no_slot_leaks(self):
         wait_for(
             lambda: not (state := self.state())["running_requests"] + state["waiting_requests"]

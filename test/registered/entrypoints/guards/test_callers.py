@@ -137,6 +137,7 @@ def test_keys_and_forwarded_addresses_are_callers(keyed_server):
 def test_a_caller_aborts_its_own_and_the_admin_anyones(keyed_server):
     def open_after_abort(name, **body):
         assert keyed_server.call("POST", "/abort_request", body, key(name)).status == 200
+        keyed_server.wait_for_a_round()
         return keyed_server.state()["running_requests"]
 
     with contextlib.ExitStack() as stack:

@@ -156,6 +156,7 @@ def test_routes_of_the_whole_server_reach_every_replica(server, replicas):
     for connection in connections:
         with connection.getresponse() as stream:
             assert b'"abort"' in stream.read()[-2000:]
+    wait_for(lambda: running(replicas) == [0, 0])
     assert all(replica.state()["cached_slots"] for replica in replicas)
     assert server.request("/flush_cache?timeout=60") == (200, "Cache flushed.\n")
     assert not any(replica.state()["cached_slots"] for replica in replicas)
