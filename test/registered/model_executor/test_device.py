@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from copy import copy
 from types import SimpleNamespace
 from unittest.mock import Mock, create_autospec
 
@@ -44,7 +45,8 @@ def assert_answers_like_transformers(engine, model, prompt_length):
 
 @pytest.fixture
 def memory_query(monkeypatch):
-    monkeypatch.setattr(Cpu, "_ask_free_memory", query := Mock(side_effect=NO_ANSWER))
+    # A copy, or the constant's traceback would keep a whole worker alive.
+    monkeypatch.setattr(Cpu, "_ask_free_memory", query := Mock(side_effect=copy(NO_ANSWER)))
     monkeypatch.setattr(Cpu, "total_memory", lambda self: 128 * MIB)
     monkeypatch.setattr(Cpu, "own_memory", lambda self: 48 * MIB)
     return query
