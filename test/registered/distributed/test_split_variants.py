@@ -82,18 +82,20 @@ def test_int4_ranks_are_as_accurate_as_one(tmp_path):
     assert abs(two - exact).mean() < 1.2 * abs(one - exact).mean()
 
 
+# The cpu backend rounds activations by group, and act-order gives each rank other groups.
 @pytest.mark.parametrize(
     ("name", "size", "backend"), [("AWQ", 4, "cpu"), ("GPTQ, act-order", 2, "torch_native")]
 )
 def test_a_quantized_qwen_keeps_its_accuracy_and_with_a_draft_its_text(
     name, size, backend, tmp_path
 ):
-    """The cpu backend rounds activations, so only the same size is sure to give the same text."""
     source = write_target(tmp_path / "source", family="qwen2", hidden_size=256)
     target, twin = write_quantized_copy(source, tmp_path, *FORMATS[name])
     flags = ("--tp", size, "--dtype", "float32", "--attention-backend", backend)
     with running_server(*flags, model=target) as server:
         expected, split = answers_of(server), logprobs_of(server)
+    if backend == "torch_native":  # with rounding, only the same size is sure of the same text
+        assert expected == one_rank_answers(target, attention_backend=backend)
     exact = logprobs_on_one_rank(twin)
     one = logprobs_on_one_rank(target, attention_backend=backend)
     assert abs(split - exact).mean() < 1.2 * abs(one - exact).mean() + 1e-4
